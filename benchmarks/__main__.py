@@ -1,0 +1,60 @@
+"""Checks and times the named workloads. The exit status is 1 if any raised or was wrong."""
+
+import argparse
+import sys
+
+from benchmarks import inductor, output, report, workloads
+from benchmarks.first_use import add_first_use
+from benchmarks.measure import Peer, eager_peer, measure, precompile
+from benchmarks.result import EAGER, INDUCTOR
+
+_PEERS: dict[str, Peer] = {EAGER: eager_peer, INDUCTOR: inductor.compiled}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "patterns", nargs="*", metavar="PATTERN", help="such as 'concat.*' (default: all)"
+    )
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        choices=list(_PEERS),
+        default=list(_PEERS),
+        help="what to time beside singe, which may be nothing (default: both)",
+    )
+    parser.add_argument(
+        "--skip-first-use", action="store_true", help="do not time compiling and loading kernels"
+    )
+    output.add_json_option(parser, "workloads")
+    options = parser.parse_args()
+    try:
+        selected = workloads.select(options.patterns)
+    except LookupError as error:
+        parser.error(str(error))
+    machine = output.describe_machine()
+
+    output.progress(f"compiling {len(selected)} workloads")
+    precompile(workload.case for workload in selected)
+    if INDUCTOR in options.peers:
+        inductor.warm_cache([workload.name for workload in selected])
+
+    peers = {name: _PEERS[name] for name in options.peers}
+    results = []
+    for workload in selected:
+        is_small = isinstance(workload, workloads.Small)
+        results.append(measure(workload.name, workload.case, peers, host=is_small))
+        output.report_progress(len(results), len(selected), results[-1])
+
+    opener = None
+    if not options.skip_first_use:
+        output.progress("timing first use in two fresh processes")
+        opener = add_first_use(results)
+
+    print(f"{machine['gpu']}, torch {machine['torch']}\n\n{report.as_text(results, opener)}")
+    output.write_json(options.json, {**machine, **report.as_json(results, opener)})
+    return int(any(result is not None and result.error for result in (*results, opener)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,75 @@
+"""Compares singe's result with torch's, so that no wrong kernel is ever timed."""
+
+import zlib
+
+import torch
+from torch import Tensor
+
+from benchmarks.case import Accuracy, Case, map_tensors, tensors_in
+
+_WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
+
+# In epsilons. The first allows for a long sum in any order, and the second for a short formula
+# whose intermediates are rounded to the result's dtype. The tests hold ops to far tighter bounds.
+_ACCUMULATION_ERROR = 2048
+_INTERMEDIATE_ERROR = 4
+
+
+class WrongResultError(Exception):
+    """singe's result is not torch's."""
+
+
+def check(case: Case, device: str = "cuda") -> None:
+    """Runs the case on random inputs, and raises `WrongResultError` unless torch agrees."""
+    op = case.op
+    # singe goes first, on values that no other case uses, so that an output it leaves unwritten
+    # cannot inherit the right answer from recycled memory.
+    seed = zlib.crc32(str(case).encode())
+    results = tensors_in(op.singe(*case.random_args(device, seed)))
+    found, expected = _signature(results), _signature(case.outputs)
+    if found != expected:
+        raise WrongResultError(f"expected {expected}, got {found}")
+
+    # A second copy of the inputs, since an in-place op has changed the first.
+    args = case.random_args(device, seed)
+    if op.accuracy is not Accuracy.BIT_EXACT:
+        args = map_tensors(lambda tensor: tensor.to(_WIDER.get(tensor.dtype, tensor.dtype)), args)
+    references = tensors_in(op.eager(*args))
+
+    for index, (result, reference) in enumerate(zip(results, references, strict=True)):
+        if op.accuracy is Accuracy.BIT_EXACT or not result.is_floating_point():
+            agrees, unit = _bytes(result) == _bytes(reference), "bytes"
+        else:
+            agrees, unit = _is_close(result, reference, op.accuracy), "values"
+        if not agrees.all():
+            wrong = agrees.numel() - int(agrees.count_nonzero())
+            raise WrongResultError(f"output {index}: {wrong} of {agrees.numel()} {unit} differ")
+
+
+def _signature(tensors: list[Tensor]) -> list[tuple[torch.dtype, list[int]]]:
+    return [(tensor.dtype, list(tensor.shape)) for tensor in tensors]
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1).view(torch.uint8)
+
+
+def _is_close(result: Tensor, reference: Tensor, accuracy: Accuracy) -> Tensor:
+    stored = torch.finfo(result.dtype)
+    accumulator = torch.promote_types(result.dtype, torch.float32)
+    noise = _ACCUMULATION_ERROR * torch.finfo(accumulator).eps
+    if accuracy is Accuracy.ROUNDED_EACH_STEP:
+        noise += _INTERMEDIATE_ERROR * stored.eps
+
+    # Rounded as the result is, so that both overflow at the same point.
+    rounded = reference.to(result.dtype).to(accumulator)
+    # Where terms cancel, the error follows their size and not the result's.
+    typical = float(rounded.abs().nan_to_num_(nan=0.0, posinf=0.0).mean())
+    subnormal_step = stored.smallest_normal * stored.eps
+    return torch.isclose(
+        result.to(accumulator),
+        rounded,
+        rtol=stored.eps + noise,
+        atol=noise * typical + subnormal_step,
+        equal_nan=True,
+    )

@@ -1,0 +1,64 @@
+"""Takes a case from its description to its figures: compile, check, time."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+import singe_ops
+from benchmarks import ops, timing
+from benchmarks.case import Case, Function, meta
+from benchmarks.check import check
+from benchmarks.result import FLOOR, HOST_BASELINE, SINGE, Result
+
+# Makes a peer's function from an op's eager expression.
+Peer = Callable[[Function], Function]
+
+
+def eager_peer(expression: Function) -> Function:
+    return expression
+
+
+def precompile(cases: Iterable[Case]) -> None:
+    """Builds the cases' kernels on all cores. An error here recurs, and is reported, later."""
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        for case in cases:
+            with contextlib.suppress(Exception):
+                # Planning stays on this thread, since it may trace a fused function.
+                pool.submit(singe_ops.plan(case.op.singe, *case.args).compile)
+
+
+def measure(
+    name: str,
+    case: Case,
+    peers: Mapping[str, Peer],
+    *,
+    host: bool = False,
+    budget_us: float = timing.DEFAULT_BUDGET_US,
+) -> Result:
+    """Checks the case, then times singe, the peers and the floor. Failure is part of the result."""
+    result = Result(name, str(case), case.nbytes)
+    with result.recording_errors():
+        check(case)
+        sets = timing.input_sets(case)
+        contenders = {SINGE: case.op.singe}
+        contenders |= {peer: make(case.op.eager) for peer, make in peers.items()}
+
+        result.device_us[FLOOR] = timing.floor_time(case.nbytes, budget_us)
+        for contender, function in contenders.items():
+            result.device_us[contender] = timing.device_time(function, sets, budget_us)
+        if host:
+            calls = {key: functools.partial(call, *sets[0]) for key, call in contenders.items()}
+            result.host_us = timing.host_times({**calls, HOST_BASELINE: _small_add()})
+
+        launches = singe_ops.plan(case.op.singe, *sets[0]).launches
+        result.launches = [{"family": each.family, "variant": each.variant} for each in launches]
+    return result
+
+
+def _small_add() -> Callable[[], object]:
+    row = meta(torch.bfloat16, 1, 4096)
+    return functools.partial(torch.add, *ops.ADD.on(row, row).random_args())

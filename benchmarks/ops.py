@@ -1,0 +1,69 @@
+"""The ops under measurement, each with the expression that a user of plain torch would write."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from benchmarks.case import Accuracy, Op
+
+_EXACT = Accuracy.BIT_EXACT
+
+
+def _materialize(x: Tensor) -> Tensor:
+    # Not `contiguous()`, which copies nothing when a random view happens to be dense.
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _repeat_kv(x: Tensor, n_rep: int) -> Tensor:
+    return _materialize(x.unsqueeze(2).expand(-1, -1, n_rep, -1, -1)).flatten(1, 2)
+
+
+def _box(x: Tensor, starts: Sequence[int], sizes: Sequence[int]) -> Tensor:
+    return x[tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))]
+
+
+CONCAT = Op("concat", torch.cat, _EXACT)
+REPEAT_KV = Op("repeat_kv", _repeat_kv, _EXACT)
+MATERIALIZE = Op("materialize", _materialize, _EXACT)
+COPY = Op("copy_", Tensor.copy_, _EXACT, reads=lambda dst, src: src)
+PERMUTE = Op("permute", lambda x, dims: _materialize(x.permute(dims)), _EXACT)
+TRANSPOSE = Op("transpose", lambda x, dim0, dim1: _materialize(x.transpose(dim0, dim1)), _EXACT)
+SLICE = Op(
+    "slice", lambda x, starts, sizes: _materialize(_box(x, starts, sizes)), _EXACT, reads=_box
+)
+PAD = Op("pad", torch.nn.functional.pad, _EXACT)
+
+ADD = Op("add", torch.add)
+SUB = Op("sub", torch.sub)
+MUL = Op("mul", torch.mul)
+DIV = Op("div", torch.div)
+POW = Op("pow", torch.pow, positive_inputs=True)
+HYPOT = Op("hypot", torch.hypot)
+ATAN2 = Op("atan2", torch.atan2)
+LOGADDEXP = Op("logaddexp", torch.logaddexp)
+XLOGY = Op("xlogy", torch.xlogy, positive_inputs=True)
+MAXIMUM = Op("maximum", torch.maximum)
+REMAINDER = Op("remainder", torch.remainder)
+SQUARED_DIFFERENCE = Op("squared_difference", lambda a, b: (a - b) ** 2)
+FMA = Op("fma", lambda a, b, c: torch.addcmul(c, a, b))
+LERP = Op("lerp", torch.lerp)
+CLAMP = Op("clamp", torch.clamp)
+EQ = Op("eq", torch.eq)
+LT = Op("lt", torch.lt)
+BITWISE_AND = Op("bitwise_and", torch.bitwise_and)
+BITWISE_XOR = Op("bitwise_xor", torch.bitwise_xor)
+WHERE = Op("where", torch.where, _EXACT)
+MASKED_FILL = Op("masked_fill", torch.masked_fill, _EXACT)
+CAST = Op("cast", lambda x, dtype: x.to(dtype, copy=True))
+
+SUM = Op("sum", torch.sum)
+MEAN = Op("mean", torch.mean)
+NANSUM = Op("nansum", torch.nansum)
+AMAX = Op("amax", torch.amax)
+AMIN = Op("amin", torch.amin)
+ARGMAX = Op("argmax", torch.argmax)
+ARGMIN = Op("argmin", torch.argmin)
+LOGSUMEXP = Op("logsumexp", torch.logsumexp)
+SUM_SQUARE = Op("sum_square", lambda x, dim, keepdim: x.square().sum(dim, keepdim))
+VECTOR_NORM = Op("vector_norm", torch.linalg.vector_norm)

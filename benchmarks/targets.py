@@ -1,0 +1,92 @@
+"""The speed targets, and how a result stands against each."""
+
+import statistics
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from benchmarks.case import Case, tensors_in
+from benchmarks.result import COLD, EAGER, FROM_DISK, HOST_BASELINE, PEERS, SINGE, Result
+from benchmarks.workloads import Large, Small, Workload
+
+MIN_GEOMETRIC_MEAN = 0.97
+MAX_TIMES_PEER = 1.03
+MAX_US_OVER_PEER = 0.1
+
+MAX_COLD_MS = 150.0
+MAX_COLD_MS_WITH_TRACING = 250.0
+MAX_FROM_DISK_MS = 5.0
+
+MIN_SWEEP_MEDIAN = 0.93
+MIN_SWEEP_FIFTH_PERCENTILE = 0.80
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: str
+    value: float
+    limit: float
+    met: bool
+
+    def __str__(self) -> str:
+        relation = "<" if self.value < self.limit else ">" if self.value > self.limit else "="
+        return f"{self.target} {self.value:.3f} {relation} {self.limit:g}"
+
+
+def at_least(target: str, value: float, limit: float) -> Verdict:
+    return Verdict(target, value, limit, value >= limit)
+
+
+def at_most(target: str, value: float, limit: float) -> Verdict:
+    return Verdict(target, value, limit, value <= limit)
+
+
+def judge(workload: Workload, result: Result) -> list[Verdict]:
+    """A verdict for each of the workload's targets that the run has the figures for."""
+    if result.error is not None:
+        return []
+    if isinstance(workload, Large):
+        verdicts = _judge_large(workload, result)
+    else:
+        verdicts = _judge_small(workload, result)
+    return [*verdicts, *_judge_first_use(workload.case, result)]
+
+
+def geometric_mean(results: Iterable[Result], contender: str = SINGE) -> float:
+    return statistics.geometric_mean(result.speed(contender) for result in results)
+
+
+def _judge_large(workload: Large, result: Result) -> Iterator[Verdict]:
+    yield at_least("speed", result.speed(), workload.min_speed)
+    if (peer_us := _faster_peer_us(result)) is not None:
+        yield at_most("time/peer", result.device_us[SINGE] / peer_us, MAX_TIMES_PEER)
+
+
+def _judge_small(workload: Small, result: Result) -> Iterator[Verdict]:
+    singe_us = result.device_us[SINGE]
+    if (peer_us := _faster_peer_us(result)) is not None:
+        yield at_most("us over peer", singe_us - peer_us, MAX_US_OVER_PEER)
+    if workload.max_times_eager is not None and EAGER in result.device_us:
+        yield at_most("time/eager", singe_us / result.device_us[EAGER], workload.max_times_eager)
+    host_ratio = result.host_us[SINGE] / result.host_us[HOST_BASELINE]
+    yield at_most("host/add", host_ratio, _max_host_ratio(workload.case))
+
+
+def _judge_first_use(case: Case, result: Result) -> Iterator[Verdict]:
+    # A fused function's first call also traces it, which no kernel cache can spare it.
+    if case.op.fused:
+        limits = {COLD: MAX_COLD_MS_WITH_TRACING}
+    else:
+        limits = {COLD: MAX_COLD_MS, FROM_DISK: MAX_FROM_DISK_MS}
+    for state, limit in limits.items():
+        if state in result.first_use_ms:
+            yield at_most(f"{state} ms", result.first_use_ms[state], limit)
+
+
+def _faster_peer_us(result: Result) -> float | None:
+    return min((result.device_us[peer] for peer in PEERS if peer in result.device_us), default=None)
+
+
+def _max_host_ratio(case: Case) -> float:
+    if case.op.fused:
+        return 2.0
+    return 1.15 if len(tensors_in(case.args)) <= 2 else 1.5
