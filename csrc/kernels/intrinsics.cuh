@@ -1,0 +1,165 @@
+// Everything that only a GPU can do. The test emulator replaces this one header with a host twin.
+#pragma once
+
+#include "base.cuh"
+
+#define SINGE_FN __device__ __forceinline__
+// For functions so long that a copy for each lane of a pack costs more to compile than a call.
+#define SINGE_OUTLINED __device__ __noinline__
+#define SINGE_KERNEL(name, Kernel, min_blocks)                              \
+  extern "C" __global__ void __launch_bounds__(singe::kThreads, min_blocks) \
+      name(const __grid_constant__ Kernel kernel) {                         \
+    kernel.run();                                                           \
+  }
+
+namespace singe {
+
+SINGE_FN u32 thread_index() { return threadIdx.x; }
+SINGE_FN u32 block_index() { return blockIdx.x; }
+SINGE_FN void sync_block() { __syncthreads(); }
+SINGE_FN void sync_warp() { __syncwarp(); }
+SINGE_FN bool any_in_block(bool vote) { return __syncthreads_or(vote); }
+SINGE_FN u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+SINGE_FN u32 shuffle_xor(u32 word, u32 lane_mask) { return __shfl_xor_sync(~0u, word, lane_mask); }
+
+// A launch may begin while its predecessor drains, so no kernel touches memory before this.
+SINGE_FN void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+#if SINGE_KNOB_TRIGGER == 1
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#if SINGE_KNOB_TRIGGER == 2
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+#endif
+}
+
+template <int kBytes>
+SINGE_FN Words<kBytes> load_global(const void* from) {
+  __builtin_assume(__isGlobal(from));
+#if SINGE_KNOB_LOAD == 1
+  if constexpr (kBytes == 16) { Words<16> w; asm volatile("ld.global.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3]) : "l"(from)); return w; }
+#elif SINGE_KNOB_LOAD == 2
+  if constexpr (kBytes == 16) { Words<16> w; asm volatile("ld.global.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3]) : "l"(from)); return w; }
+#elif SINGE_KNOB_LOAD == 3
+  if constexpr (kBytes == 16) { Words<16> w; asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3]) : "l"(from)); return w; }
+#endif
+  return *static_cast<const Words<kBytes>*>(from);
+}
+
+template <int kBytes>
+SINGE_FN void store_global(void* to, Words<kBytes> words) {
+  __builtin_assume(__isGlobal(to));
+#if SINGE_KNOB_STORE == 1
+  if constexpr (kBytes == 16) { asm volatile("st.global.cs.v4.u32 [%4], {%0,%1,%2,%3};" :: "r"(words.word[0]), "r"(words.word[1]), "r"(words.word[2]), "r"(words.word[3]), "l"(to)); return; }
+#endif
+  *static_cast<Words<kBytes>*>(to) = words;
+}
+
+extern __shared__ __align__(128) u8 shared_bytes[];
+
+template <int kBytes>
+SINGE_FN Words<kBytes> load_shared(u32 offset) {
+  return *reinterpret_cast<const Words<kBytes>*>(shared_bytes + offset);
+}
+
+template <int kBytes>
+SINGE_FN void store_shared(u32 offset, Words<kBytes> words) {
+  *reinterpret_cast<Words<kBytes>*>(shared_bytes + offset) = words;
+}
+
+// Starts copying the first `bytes` of an aligned 16 to shared memory, past the registers.
+SINGE_FN void stage_async(u32 offset, const void* from, u32 bytes) {
+#if __CUDA_ARCH__ >= 800
+  const u32 to = u32(__cvta_generic_to_shared(shared_bytes)) + offset;
+#if SINGE_KNOB_LOAD == 1
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+#elif SINGE_KNOB_LOAD == 2
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+#else
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+#endif
+#else
+  if (bytes == 16) return store_shared(offset, load_global<16>(from));
+  for (u32 k = 0; k < bytes; ++k) shared_bytes[offset + k] = static_cast<const u8*>(from)[k];
+#endif
+}
+
+SINGE_FN void wait_for_staging() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// Makes the compiler read a table among the kernel's parameters through L1. The constant cache
+// would serve a warp's different entries one at a time.
+template <class T>
+SINGE_FN const T* through_l1(const T* parameter) {
+#if SINGE_KNOB_TABLE == 0
+  asm("" : "+l"(parameter));
+#endif
+  return parameter;
+}
+
+SINGE_FN u64 atomic_load(const u64* word) { return *static_cast<const volatile u64*>(word); }
+SINGE_FN void atomic_replace(u64* word, u64 expected, u64 value) {
+  atomicCAS(word, expected, value);
+}
+
+// Publishes what the block wrote before it, and sees what earlier incrementers published.
+SINGE_FN u64 atomic_increment(u64* word) {
+  u64 before;
+  asm volatile("atom.acq_rel.gpu.add.u64 %0, [%1], 1;" : "=l"(before) : "l"(word) : "memory");
+  return before;
+}
+
+SINGE_FN u32 count_bits(u32 word) { return __popc(word); }
+SINGE_FN u32 multiply_high(u32 a, u32 b) { return __umulhi(a, b); }
+SINGE_FN u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
+
+// Bits [shift, shift + 32) of the pair, with `shift` taken modulo 32.
+SINGE_FN u32 funnel_shift(u32 low, u32 high, u32 shift) {
+  return __funnelshift_r(low, high, shift);
+}
+
+SINGE_FN f32 half_to_float(u16 bits) {
+  f32 value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+SINGE_FN u16 float_to_half(f32 value) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+SINGE_FN u16 float_to_bfloat(f32 value) {
+#if __CUDA_ARCH__ >= 800
+  u16 bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+#else
+  const u32 bits = __float_as_uint(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
+// The larger of the two, or NaN if either is.
+SINGE_FN f32 max_or_nan(f32 a, f32 b) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a > b || a != a ? a : b;
+#endif
+}
+
+// 2^x to 2 ulps in one instruction, for terms of a sum that holds a 1: subnormals become zero.
+SINGE_FN f32 exp2_term(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+}  // namespace singe

@@ -1,0 +1,198 @@
+// One device function for each operation of a program. Halves reach these as float32.
+#pragma once
+
+#include "convert.cuh"
+
+namespace singe::op {
+
+template <class T>
+constexpr bool kInteger = !kFloating<T> && !kComplex<T>;
+
+// Integers compute unsigned, where overflow wraps instead of being undefined.
+template <class T>
+using Wrapping = Choose<kInteger<T>, Choose<sizeof(T) == 8, u64, u32>, T>;
+
+#define SINGE_UNARY(name, ...)   \
+  template <class T>             \
+  SINGE_FN auto name(T x) -> T { \
+    return __VA_ARGS__;          \
+  }
+#define SINGE_BINARY(name, ...)       \
+  template <class T>                  \
+  SINGE_FN auto name(T a, T b) -> T { \
+    return __VA_ARGS__;               \
+  }
+#define SINGE_COMPARISON(name, symbol) \
+  template <class T>                   \
+  SINGE_FN bool name(T a, T b) {       \
+    return a symbol b;                 \
+  }
+// Floats take the first expression, integers the second.
+#define SINGE_BY_KIND(for_floats, for_integers) \
+  if constexpr (kFloating<T>) {                 \
+    return for_floats;                          \
+  } else {                                      \
+    return for_integers;                        \
+  }
+
+SINGE_COMPARISON(eq, ==)
+SINGE_COMPARISON(ne, !=)
+SINGE_COMPARISON(lt, <)
+SINGE_COMPARISON(le, <=)
+SINGE_COMPARISON(gt, >)
+SINGE_COMPARISON(ge, >=)
+
+template <class T>
+SINGE_FN bool isnan(T x) {
+  return x != x;
+}
+
+template <class T>
+SINGE_FN bool isfinite(T x) {
+  SINGE_BY_KIND(x - x == 0, true)
+}
+
+template <class T>
+SINGE_FN bool isinf(T x) {
+  return !isfinite(x) && !isnan(x);
+}
+
+template <class T>
+SINGE_FN T where(bool condition, T a, T b) {
+  return condition ? a : b;
+}
+
+SINGE_BINARY(add, T(Wrapping<T>(a) + Wrapping<T>(b)))
+SINGE_BINARY(sub, T(Wrapping<T>(a) - Wrapping<T>(b)))
+SINGE_BINARY(mul, T(Wrapping<T>(a) * Wrapping<T>(b)))
+SINGE_BINARY(div, a / b)
+SINGE_BINARY(bitwise_and, a& b)
+SINGE_BINARY(bitwise_or, a | b)
+SINGE_BINARY(bitwise_xor, a ^ b)
+SINGE_BINARY(bitwise_left_shift, u64(b) < 8 * sizeof(T) ? T(Wrapping<T>(a) << b) : T(0))
+SINGE_BINARY(bitwise_right_shift, u64(b) < 8 * sizeof(T) ? a >> b : a < T(0) ? T(-1) : T(0))
+SINGE_BINARY(hypot, ::hypot(a, b))
+SINGE_BINARY(xlogy, a == 0 && !isnan(b) ? T(0) : a * ::log(b))
+SINGE_BINARY(minimum, a < b || isnan(a) ? a : b)
+SINGE_BINARY(maximum, a > b || isnan(a) ? a : b)
+SINGE_FN f32 maximum(f32 a, f32 b) { return max_or_nan(a, b); }
+SINGE_FN f32 minimum(f32 a, f32 b) { return -max_or_nan(-a, -b); }
+
+SINGE_BINARY(clamp_min, maximum(a, b))
+SINGE_BINARY(clamp_max, minimum(a, b))
+
+SINGE_UNARY(bitwise_not, kSame<T, bool> ? T(!x) : T(~Wrapping<T>(x)))
+SINGE_UNARY(neg, T(-Wrapping<T>(x)))
+SINGE_UNARY(sign, T(int(T(0) < x) - int(x < T(0))))
+SINGE_UNARY(relu, maximum(x, T(0)))
+SINGE_UNARY(reciprocal, 1 / x)
+SINGE_UNARY(sqrt, ::sqrt(x))
+SINGE_UNARY(rsqrt, ::rsqrt(x))
+SINGE_UNARY(exp, ::exp(x))
+SINGE_UNARY(expm1, ::expm1(x))
+SINGE_UNARY(log, ::log(x))
+SINGE_UNARY(log1p, ::log1p(x))
+SINGE_UNARY(tanh, ::tanh(x))
+SINGE_UNARY(erf, ::erf(x))
+SINGE_UNARY(sigmoid, 1 / (1 + ::exp(-x)))
+SINGE_UNARY(silu, x / (1 + ::exp(-x)))
+SINGE_UNARY(gelu, x* T(0.5) * (1 + ::erf(x * T(0.70710678118654752))))
+// 0.5 (1 + tanh y) is sigmoid 2y, which does not cancel for negative x.
+SINGE_UNARY(gelu_tanh, x / (1 + ::exp(T(-1.5957691216057307) * ::fma(T(0.044715) * x, x* x, x))))
+
+// clang-format off
+template <class T> SINGE_FN T abs(T x) { SINGE_BY_KIND(::fabs(x), x < T(0) ? neg(x) : x) }
+template <class T> SINGE_FN T floor(T x) { SINGE_BY_KIND(::floor(x), x) }
+template <class T> SINGE_FN T ceil(T x) { SINGE_BY_KIND(::ceil(x), x) }
+template <class T> SINGE_FN T trunc(T x) { SINGE_BY_KIND(::trunc(x), x) }
+template <class T> SINGE_FN T round(T x) { SINGE_BY_KIND(::rint(x), x) }
+template <class T> SINGE_FN T fma(T a, T b, T c) { SINGE_BY_KIND(::fma(a, b, c), add(mul(a, b), c)) }
+
+template <class T> SINGE_OUTLINED T sin(T x) { return ::sin(x); }
+template <class T> SINGE_OUTLINED T cos(T x) { return ::cos(x); }
+template <class T> SINGE_OUTLINED T atan2(T a, T b) { return ::atan2(a, b); }
+template <class T> SINGE_OUTLINED T float_fmod(T a, T b) { return ::fmod(a, b); }
+// clang-format on
+
+template <class T>
+SINGE_FN T logaddexp(T a, T b) {
+  return a == b && isinf(a) ? a : ::fmax(a, b) + ::log1p(::exp(-::fabs(a - b)));
+}
+
+// Starting from the nearer end keeps both ends exact.
+template <class T>
+SINGE_FN T lerp(T a, T b, T weight) {
+  const bool near_a = ::fabs(weight) < T(0.5);
+  return ::fma(near_a ? weight : weight - 1, b - a, near_a ? a : b);
+}
+
+// An integer divided by zero gives 0, and the most negative one divided by -1 wraps to itself.
+template <class T>
+SINGE_FN T div_trunc(T a, T b) {
+  SINGE_BY_KIND(::trunc(a / b), b == 0 ? T(0) : kSigned<T> && b == T(-1) ? neg(a) : T(a / b))
+}
+
+template <class T>
+SINGE_FN T fmod(T a, T b) {
+  SINGE_BY_KIND(float_fmod(a, b), b == 0 ? T(0) : sub(a, mul(div_trunc(a, b), b)))
+}
+
+// Whether rounding a quotient down, and not towards zero, changes it.
+template <class T>
+SINGE_FN bool rounds_away(T rest, T divisor) {
+  return rest != 0 && (rest < T(0)) != (divisor < T(0));
+}
+
+template <class T>
+SINGE_FN T remainder(T a, T b) {
+  const T rest = fmod(a, b);
+  return rounds_away(rest, b) ? add(rest, b) : rest;
+}
+
+template <class T>
+SINGE_FN T div_floor(T a, T b) {
+  const T rest = fmod(a, b);
+  if constexpr (kFloating<T>) {
+    // Without its remainder the quotient is a whole number, up to one rounding.
+    const T near = (a - rest) / b - T(rounds_away(rest, b));
+    const T whole = ::floor(near);
+    if (b == 0) return a / b;
+    return near == 0 ? ::copysign(T(0), a / b) : whole + T(near - whole > T(0.5));
+  } else {
+    return sub(div_trunc(a, b), T(rounds_away(rest, b)));
+  }
+}
+
+template <class T>
+SINGE_OUTLINED T pow(T base, T exponent) {
+  if constexpr (kFloating<T>) {
+    return ::pow(base, exponent);
+  } else {
+    if (exponent < T(0)) return base == 1 || base == T(-1) ? (exponent & 1 ? base : T(1)) : T(0);
+    T power = 1;
+    for (Wrapping<T> bits = exponent; bits != 0; bits >>= 1, base = mul(base, base)) {
+      if (bits & 1) power = mul(power, base);
+    }
+    return power;
+  }
+}
+
+// The exponent is the same for all threads, so these branches cost next to nothing.
+template <class T>
+SINGE_FN T pow_number(T base, T exponent) {
+  if (exponent == 2) return mul(base, base);
+  if (exponent == 3) return mul(mul(base, base), base);
+  if constexpr (kFloating<T>) {
+    if (exponent == T(0.5)) return ::sqrt(base);
+    if (exponent == T(-0.5)) return ::rsqrt(base);
+    if (exponent == -1) return 1 / base;
+  }
+  return pow(base, exponent);
+}
+
+#undef SINGE_UNARY
+#undef SINGE_BINARY
+#undef SINGE_COMPARISON
+#undef SINGE_BY_KIND
+
+}  // namespace singe::op

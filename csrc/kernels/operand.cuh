@@ -1,0 +1,156 @@
+// Inputs and outputs: a layout, and the way that the planner chose to move its packs.
+//
+// Reading has two steps. `fetch` only issues loads, so that a kernel can start all of its packs
+// before `resolve` waits for the first. `kSlot` makes operands of the same kind distinct bases.
+#pragma once
+
+#include "strided.cuh"
+#include "window.cuh"
+
+namespace singe {
+
+enum Access {
+  kAligned,    // one instruction a pack
+  kWindow,     // adjacent elements at any address
+  kBroadcast,  // one element serves the pack
+  kScattered,  // one instruction an element
+};
+
+// How the rows of the outputs divide into packs.
+enum Walk {
+  kEven,     // no pack breaks
+  kRagged,   // packs start at multiples of the width, and some break
+  kShifted,  // each output row starts its packs where its address is aligned
+};
+
+template <int kSlot, class Layout, Access kAccess, int kWidth>
+struct Input {
+  using T = typename Layout::Element;
+
+  struct Fetched {
+    Choose<kAccess == kAligned, Pack<T, kWidth>,
+           Choose<kAccess == kWindow, Window<T, kWidth>,
+                  Choose<kAccess == kBroadcast, Splat<T>, Lanes<T, kWidth>>>>
+        held;
+  };
+
+  Layout layout;
+
+  // Starts reading `count` elements at `index`. If `kMayBreak`, they may not all lie in one run of
+  // the layout; it then reads nothing and returns false.
+  template <bool kMayBreak>
+  SINGE_FN bool fetch(Index index, u32 count, Fetched& fetched) const {
+    auto& held = fetched.held;
+    if constexpr (kAccess == kScattered) {
+#pragma unroll
+      for (u32 k = 0; k < kWidth; ++k) {
+        if (k < count) held.lane[k] = layout.element(index + k);
+      }
+    } else {
+      const Place<T> place = layout.locate(index);
+      if (kMayBreak && place.run < count) return false;
+      if constexpr (Layout::kHasFill) {
+        if (!place.address) {
+          const auto fill = Pack<T, kWidth>::of(Splat<T>{layout.fill()});
+          held = {fill.words};
+          return true;
+        }
+      }
+      if constexpr (kAccess == kAligned) held.words = load_global<sizeof held>(place.address);
+      if constexpr (kAccess == kWindow) held.fetch(place.address, count, place.end);
+      if constexpr (kAccess == kBroadcast) held.value = load(place.address);
+    }
+    return true;
+  }
+
+  SINGE_FN auto resolve(const Fetched& fetched) const {
+    if constexpr (kAccess == kWindow) {
+      return fetched.held.resolve();
+    } else {
+      return fetched.held;
+    }
+  }
+
+  SINGE_FN T element(Index index) const { return layout.element(index); }
+};
+
+// A number that travels in the kernel's parameters.
+template <int kSlot, class T>
+struct Immediate {
+  struct Fetched {};
+
+  u128 bits;
+
+  template <bool kMayBreak>
+  SINGE_FN bool fetch(Index, u32, Fetched&) const {
+    return true;
+  }
+  SINGE_FN Splat<T> resolve(const Fetched&) const { return {element(0)}; }
+  SINGE_FN T element(Index) const { return bit_cast<Pack<T, 16 / sizeof(T)>>(bits)[0]; }
+};
+
+// A layout whose every element is written to several evenly spaced places.
+template <class Layout>
+struct FannedOut : Layout {
+  alignas(8) Index copies;
+  Index stride;
+};
+
+template <class Layout, class T, class Value>
+SINGE_FN void put(const Layout&, T* to, const Value& value) {
+  store(reinterpret_cast<Value*>(to), value);
+}
+
+template <class Layout, class T, class Value>
+SINGE_FN void put(const FannedOut<Layout>& layout, T* to, const Value& value) {
+#pragma unroll 2
+  for (Index copy = 0; copy < layout.copies; ++copy) {
+    store(reinterpret_cast<Value*>(to + copy * layout.stride), value);
+  }
+}
+
+template <int kSlot, class Layout, Access kAccess>
+struct Output {
+  using T = typename Layout::Element;
+  static_assert(kAccess == kAligned || kAccess == kScattered);
+
+  template <int kLanes>
+  struct Result : Lanes<T, kLanes> {};
+
+  Layout layout;
+
+  // Writes the first `count` lanes at `index`. Only scattered outputs take part of a pack.
+  template <int kLanes>
+  SINGE_FN void write(Index index, const Result<kLanes>& result, u32 count = kLanes) const {
+    if constexpr (kAccess == kAligned) {
+      put(layout, layout.locate(index).address, Pack<T, kLanes>::of(result));
+    } else {
+#pragma unroll
+      for (u32 k = 0; k < kLanes; ++k) {
+        if (k < count) put(layout, layout.locate(index + k).address, result[k]);
+      }
+    }
+  }
+};
+
+// What a program makes of `kLanes` elements of each input, for each of the outputs `Out`.
+template <class Program, int kLanes, class... Out>
+struct Results : Out::template Result<kLanes>... {
+  template <class... Values>
+  SINGE_FN explicit Results(const Values&... inputs) {
+#pragma unroll
+    for (int k = 0; k < kLanes; ++k) Program::run(inputs[k]..., of<Out>().lane[k]...);
+  }
+
+  template <class One>
+  SINGE_FN typename One::template Result<kLanes>& of() {
+    return *this;
+  }
+};
+
+template <class First, class... Rest>
+SINGE_FN const First& first_of(const First& first, const Rest&...) {
+  return first;
+}
+
+}  // namespace singe

@@ -1,0 +1,108 @@
+// The streaming strategy: walks the output in memory order, one aligned pack a thread.
+//
+// Each input finds its own elements, so it may be broadcast, misaligned, padded or spliced. A pack
+// that crosses the end of a row of any operand is "broken". Its warp mends it with a lane for each
+// element, which keeps odd widths off the path of the whole packs.
+#pragma once
+
+#include "folded.cuh"
+#include "operand.cuh"
+#include "padded.cuh"
+#include "spliced.cuh"
+
+namespace singe {
+
+struct alignas(8) StreamShape {
+  Index slots;  // packs, whole or broken
+  Index row_length;
+  Divider<Index> slots_per_row;
+  // Consecutive blocks go to this many distant parts of the output, which read the same part of a
+  // broadcast input while L2 still holds it.
+  Divider<Index> ways;
+  Index blocks_per_way;
+};
+
+template <class Program, Walk kWalk, int kWidth, int kUnroll, class Inputs, class Outputs>
+struct Stream;
+
+template <class Program, Walk kWalk, int kWidth, int kUnroll, class... In, class... Out>
+struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>> : StreamShape,
+                                                                            In...,
+                                                                            Out... {
+  static constexpr bool kMayBreak = kWalk != kEven;
+
+  struct Fetched : In::Fetched... {};
+
+  SINGE_FN void run() const {
+    Index block = block_index();
+    const Index way = ways.take(block);
+    const Index first_slot = (way * blocks_per_way + block) * (kUnroll * kThreads) + thread_index();
+    Index index[kUnroll];
+    bool whole[kUnroll];
+    Fetched fetched[kUnroll] = {};
+
+    wait_for_previous_kernel();
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      const Index slot = first_slot + u * kThreads;
+      whole[u] = slot < slots && covers(slot, 0, kWidth, index[u]) &&
+                 (In::template fetch<kMayBreak>(index[u], kWidth, fetched[u]) & ...);
+    }
+    // Mending before the whole packs are awaited overlaps the two latencies.
+    if constexpr (kMayBreak) mend(first_slot, whole);
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      if (whole[u]) emit<kWidth>(index[u], In::resolve(fetched[u])...);
+    }
+  }
+
+ private:
+  // Whether `count` lanes of a slot, from `lane` on, lie inside its row; and the index of the first.
+  SINGE_FN bool covers(Index slot, u32 lane, u32 count, Index& index) const {
+    Index row_start = 0, column = slot * kWidth + lane;
+    if constexpr (kWalk == kShifted) {
+      column = slots_per_row.take(slot) * kWidth + lane;
+      row_start = slot * row_length;
+      const auto& anchor = first_of(static_cast<const Out&>(*this)...);
+      column -= misalignment<kWidth>(anchor.layout.locate(row_start).address);
+    }
+    index = row_start + column;
+    // A column before the row has wrapped around, and fails the first test.
+    return !kMayBreak || (column < row_length && row_length - column >= count);
+  }
+
+  template <int kLanes, class... Values>
+  SINGE_FN void emit(Index index, const Values&... inputs) const {
+    Results<Program, kLanes, Out...> results(inputs...);
+    (Out::write(index, results.template of<Out>()), ...);
+  }
+
+  SINGE_FN void mend(Index first_slot, const bool (&whole)[kUnroll]) const {
+    const u32 lane = thread_index() % kWarpSize;
+    const u32 list = (thread_index() - lane) * kUnroll;
+    u32 listed = 0;
+#pragma unroll
+    for (int u = 0; u < kUnroll; ++u) {
+      const Index slot = first_slot + u * kThreads;
+      const bool broken = !whole[u] && slot < slots;
+      const u32 votes = ballot(broken);
+      const u32 place = list + listed + count_bits(votes & ((1u << lane) - 1));
+      if (broken) write_shared(place * sizeof(Index), slot);
+      listed += count_bits(votes);
+    }
+    sync_warp();
+#pragma unroll 1
+    for (u32 item = lane; item < listed * kWidth; item += kWarpSize) {
+      const Index slot = read_shared<Index>((list + item / kWidth) * sizeof(Index));
+      Index index;
+      if (covers(slot, item % kWidth, 1, index)) emit<1>(index, splat(In::element(index))...);
+    }
+  }
+
+  template <class T>
+  static SINGE_FN Splat<T> splat(const T& value) {
+    return {value};
+  }
+};
+
+}  // namespace singe

@@ -1,0 +1,200 @@
+// The derivative of an application: the derived programs, applied through `singe::fused`.
+#include "ops/application.h"
+#include "ops/dtypes.h"
+#include "program/derivative.h"
+#include "program/functions.h"
+
+namespace singe {
+namespace {
+
+using Indices = std::vector<int>;
+
+// Outputs that share a derived program: elementwise ones of one shape, or a single reduction.
+struct Stage {
+  Sizes sizes;
+  bool reduces;
+  Indices outputs;
+};
+
+class Linearization {
+ public:
+  explicit Linearization(const Application& application)
+      : program_(*application.program), reducing_(application.reducing) {
+    int tensors = 0;
+    for (const IValue* operand : application.operands) {
+      const bool is_tensor = operand->isTensor();
+      numbers_.push_back(is_tensor ? IValue() : *operand);
+      tensor_index_.push_back(is_tensor ? tensors++ : -1);
+      input_sizes_.push_back(is_tensor ? Sizes(operand->toTensor().sym_sizes()) : Sizes());
+    }
+    tensor_count_ = tensors;
+    for (const ProgramOutput& output : program_.outputs) {
+      output_sizes_.push_back(broadcast_sizes(application.tensors_of(output.inputs)));
+    }
+  }
+
+  TensorFlags inputs_read_backward(const TensorFlags& wanted) const {
+    TensorFlags read(tensor_count_);
+    for (int output = 0; output < std::ssize(program_.outputs); ++output) {
+      const Subprogram& part = select(program_, {output});
+      const Indices active = active_inputs(part, wanted);
+      if (active.empty()) continue;
+      const auto mark = [&](const Subprogram& derived) {
+        for (const size_t source : derived.sources) {
+          const int tensor = source < part.sources.size() ? tensor_index_[part.sources[source]] : -1;
+          if (tensor >= 0) read[tensor] = true;
+        }
+      };
+      mark(pullback(*part.program, active, false));
+      std::ranges::for_each(statistics_of(*part.program), mark);
+    }
+    return read;
+  }
+
+  Tensors backward(const Tensors& inputs, const Tensors& gradients, const TensorFlags& wanted) const {
+    Tensors results(tensor_count_);
+    for (const Stage& stage : stages_with(gradients)) {
+      const Subprogram& part = select(program_, stage.outputs);
+      const Indices active = active_inputs(part, wanted);
+      if (active.empty()) continue;
+      std::vector<IValue> arguments = arguments_of(part, stage.sizes, inputs);
+      for (const int output : stage.outputs) arguments.push_back(spread(gradients[output], stage));
+
+      const auto contribute = [&](int input, const Tensor& gradient) {
+        Tensor& total = results[tensor_index_[part.sources[input]]];
+        total = total.defined() ? call_op("add", {total, gradient, 1})[0] : gradient;
+      };
+      Indices dense;
+      for (const int input : active) {
+        const Sizes& sizes = input_sizes_[part.sources[input]];
+        if (same_sizes(sizes, stage.sizes)) {
+          dense.push_back(input);
+        } else {
+          const Subprogram& summed = pullback(*part.program, {input}, true);
+          contribute(input, call_program(summed, arguments, repeated_dims(sizes, stage.sizes))[0].view_symint(sizes));
+        }
+      }
+      if (dense.empty()) continue;
+      const Tensors dense_gradients = call_program(pullback(*part.program, dense, false), arguments);
+      for (size_t index = 0; index < dense.size(); ++index) contribute(dense[index], dense_gradients[index]);
+    }
+    return results;
+  }
+
+  Tensors forward(const Tensors& inputs, const Tensors& tangents) const {
+    TensorFlags moves;
+    for (const Tensor& tangent : tangents) moves.push_back(tangent.defined());
+    Tensors results;
+    for (int output = 0; output < std::ssize(program_.outputs); ++output) {
+      const Subprogram& part = select(program_, {output});
+      const Indices moving = active_inputs(part, moves);
+      results.emplace_back();
+      if (moving.empty()) continue;
+      std::vector<IValue> arguments = arguments_of(part, output_sizes_[output], inputs);
+      for (const int input : moving) {
+        const Tensor& tangent = tangents[tensor_index_[part.sources[input]]];
+        arguments.push_back(tangent.to(scalar_type_of(part.program->inputs[input].dtype))
+                                .expand_symint(output_sizes_[output]));
+      }
+      results.back() = call_program(pushforward(*part.program, moving), arguments, reducing_)[0];
+    }
+    return results;
+  }
+
+ private:
+  Indices active_inputs(const Subprogram& part, const TensorFlags& flags) const {
+    Indices active;
+    for (const int input : differentiable_inputs(*part.program)) {
+      const int tensor = tensor_index_[part.sources[input]];
+      if (tensor >= 0 && flags[tensor]) active.push_back(input);
+    }
+    return active;
+  }
+
+  std::vector<Stage> stages_with(const Tensors& gradients) const {
+    std::vector<Stage> stages;
+    for (int output = 0; output < std::ssize(gradients); ++output) {
+      if (!gradients[output].defined()) continue;
+      const bool reduces = program_.outputs[output].combiner != Combiner::none;
+      const auto stage = std::ranges::find_if(stages, [&](const Stage& other) {
+        return !reduces && !other.reduces && same_sizes(other.sizes, output_sizes_[output]);
+      });
+      stage == stages.end() ? stages.push_back({output_sizes_[output], reduces, {output}})
+                            : stage->outputs.push_back(output);
+    }
+    return stages;
+  }
+
+  // The arguments that program/derivative.h lists, up to the seeds.
+  std::vector<IValue> arguments_of(const Subprogram& part, const Sizes& sizes, const Tensors& inputs) const {
+    std::vector<IValue> arguments;
+    for (const int source : part.sources) {
+      arguments.push_back(tensor_index_[source] < 0 ? numbers_[source] : inputs[tensor_index_[source]]);
+    }
+    SymInt count = 1;
+    const DimSet reduced = part.program->reduces() ? reducing_.of_rank(sizes.size()) : DimSet();
+    for (size_t dim = 0; dim < sizes.size(); ++dim) {
+      if (reduced[dim]) count *= sizes[dim];
+    }
+    arguments.push_back(count);
+    for (const Subprogram& statistic : statistics_of(*part.program)) {
+      arguments.push_back(call_program(statistic, arguments, {reducing_.dims, true})[0]);
+    }
+    return arguments;
+  }
+
+  // The gradient of a reduction, at every element that it reduced.
+  Tensor spread(Tensor gradient, const Stage& stage) const {
+    if (!stage.reduces) return gradient;
+    const DimSet reduced = reducing_.of_rank(stage.sizes.size());
+    for (size_t dim = 0; !reducing_.keepdim && dim < stage.sizes.size(); ++dim) {
+      if (reduced[dim]) gradient = gradient.unsqueeze(dim);
+    }
+    return gradient.expand_symint(stage.sizes);
+  }
+
+  const Program& program_;
+  Reducing reducing_;
+  std::vector<IValue> numbers_;  // for each input of the program, like the next two
+  Indices tensor_index_;
+  std::vector<Sizes> input_sizes_, output_sizes_;
+  int tensor_count_;
+};
+
+}  // namespace
+
+Derivative derive(const Application& application, const TensorFlags& wanted) {
+  const auto linear = std::make_shared<const Linearization>(application);
+  return {linear->inputs_read_backward(wanted), std::bind_front(&Linearization::backward, linear),
+          std::bind_front(&Linearization::forward, linear)};
+}
+
+Tensors call_program(const Subprogram& part, c10::ArrayRef<IValue> arguments, const Reducing& reducing) {
+  c10::List<Tensor> tensors;
+  c10::impl::GenericList numbers(c10::NumberType::get());
+  for (const int source : part.sources) {
+    const IValue& argument = arguments[source];
+    argument.isTensor() ? tensors.push_back(argument.toTensor()) : numbers.push_back(argument);
+  }
+  const IValue dims = reducing.dims ? IValue(c10::IntArrayRef(*reducing.dims)) : IValue();
+  return call_op("fused", {part.program->text, tensors, numbers, dims, reducing.keepdim});
+}
+
+Reducing repeated_dims(c10::SymIntArrayRef sizes, c10::SymIntArrayRef full) {
+  Reducing reducing = {std::nullopt, true};
+  reducing.dims.emplace();
+  const int added = full.size() - sizes.size();
+  for (int dim = 0; dim < std::ssize(full); ++dim) {
+    if (dim < added || is_one(sizes[dim - added])) reducing.dims->push_back(dim);
+  }
+  return reducing;
+}
+
+Tensor sum_over(const Tensor& tensor, Reducing dims, ScalarType dtype) {
+  Builder builder;
+  const Value element = builder.input({dtype_of(tensor.scalar_type()), Kind::tensor});
+  builder.reduce(Combiner::sum, element, dtype_of(dtype));
+  return call_program({&builder.finish(), {0}}, IValue(tensor), dims)[0];
+}
+
+}  // namespace singe

@@ -1,0 +1,110 @@
+#include "ops/autograd.h"
+
+namespace singe {
+namespace {
+
+namespace autograd = torch::autograd;
+
+bool has_tangent(const Tensor& tensor) { return tensor.defined() && tensor._fw_grad(0).defined(); }
+
+bool wants_gradient(const Tensor& tensor) {
+  return tensor.defined() && tensor.requires_grad() && at::GradMode::is_enabled();
+}
+
+bool is_differentiable(const Tensor& tensor) { return autograd::isDifferentiableType(tensor.scalar_type()); }
+
+class Backward final : public autograd::Node {
+ public:
+  Backward(std::string_view op, Derivative derivative, const Tensors& inputs)
+      : op_(op), backward_(std::move(derivative.backward)), saved_(inputs.size()) {
+    set_next_edges(autograd::collect_next_edges(inputs));
+    for (size_t index = 0; index < derivative.saves.size(); ++index) {
+      if (derivative.saves[index]) saved_[index] = autograd::SavedVariable(inputs[index], false);
+    }
+  }
+
+  std::string name() const override { return c10::str("singe::", op_, "_backward"); }
+
+  void release_variables() override {
+    const std::lock_guard lock(mutex_);
+    for (autograd::SavedVariable& variable : saved_) variable.reset_data();
+  }
+
+ private:
+  Tensors apply(Tensors&& gradients) override {
+    const std::lock_guard lock(mutex_);
+    if (std::ranges::none_of(gradients, &Tensor::defined)) return Tensors(saved_.size());
+    Tensors inputs;
+    TensorFlags wanted;
+    for (const autograd::SavedVariable& variable : saved_) {
+      wanted.push_back(task_should_compute_output(inputs.size()));
+      inputs.push_back(variable.unpack());
+    }
+    Tensors results;
+    with_errors_named(op_, [&] { results = backward_(inputs, gradients, wanted); });
+    results.resize(saved_.size());
+    return results;
+  }
+
+  std::string_view op_;
+  decltype(Derivative::backward) backward_;
+  std::vector<autograd::SavedVariable> saved_;
+};
+
+}  // namespace
+
+bool needs_autograd(Arguments arguments) {
+  return std::ranges::any_of(arguments, [](const IValue& value) {
+    if (value.isTensor()) return wants_gradient(value.toTensor()) || has_tangent(value.toTensor());
+    return value.isTensorList() && needs_autograd(value.toListRef());
+  });
+}
+
+History::History(const Definition& definition, Arguments arguments, Tensors written)
+    : definition_(definition), arguments_(arguments), inputs_(tensors_in(arguments)), written_(std::move(written)) {
+  for (const Tensor& input : inputs_) wanted_.push_back(wants_gradient(input));
+  const bool any_wanted = std::ranges::count(wanted_, true);
+  for (const Tensor& destination : written_) {
+    if (!is_differentiable(destination)) continue;
+    TORCH_CHECK(definition.derive, "singe::", definition.name,
+                ": writing to a given tensor does not support automatic differentiation, but an "
+                "argument requires grad or has a tangent");
+    autograd::check_inplace(destination, any_wanted);
+  }
+}
+
+void History::record(Tensors results) {
+  if (!written_.empty()) results = written_;
+  if (!definition_.derive || std::ranges::none_of(results, is_differentiable)) return;
+  with_errors_named(definition_.name, [&] {
+    const Derivative derivative = definition_.derive(arguments_, wanted_);
+    if (std::ranges::count(wanted_, true)) attach_node(derivative, results);
+    if (std::ranges::any_of(inputs_, has_tangent)) attach_tangents(derivative, results);
+  });
+}
+
+void History::attach_node(Derivative derivative, const Tensors& results) {
+  const auto node = make_node<Backward>(definition_.name, std::move(derivative), inputs_);
+  if (!written_.empty()) return void(autograd::rebase_history(results[0], node));
+  for (const Tensor& result : results) {
+    autograd::set_history(is_differentiable(result) ? result : Tensor(), node);
+  }
+}
+
+void History::attach_tangents(const Derivative& derivative, const Tensors& results) {
+  Tensors primals, tangents;
+  for (const Tensor& input : inputs_) {
+    primals.push_back(has_tangent(input) ? input._fw_primal(0) : input);
+    tangents.push_back(has_tangent(input) ? input._fw_grad(0) : Tensor());
+  }
+  const Tensors moved = derivative.forward(primals, tangents);
+  for (size_t index = 0; index < results.size(); ++index) {
+    const Tensor& result = results[index];
+    if (!moved[index].defined() || !is_differentiable(result)) continue;
+    // Views of a tensor that is written in place share its tangent, so that is written too.
+    const Tensor tangent = has_tangent(result) ? result._fw_grad(0).copy_(moved[index]) : moved[index];
+    result._set_fw_grad(tangent, 0, !written_.empty());
+  }
+}
+
+}  // namespace singe

@@ -1,0 +1,53 @@
+// Where a call's work goes: to kernels, to ATen, or nowhere, for tensors that hold no data.
+#pragma once
+
+#include "ops/shape.h"
+#include "plan/launch.h"
+#include "plan/problem.h"
+
+namespace singe {
+
+// Takes the planner's launches: a GPU runs them, and `singe_ops.plan` lists them.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual Target target(c10::Device device) const = 0;
+  virtual void run(Launch& launch, const Problem& problem, c10::Device device) = 0;
+
+  void solve(Problem problem, c10::Device device);
+};
+
+// Null where ops run as their definition in ATen, and for meta tensors.
+Backend* backend_for(c10::Device device);
+
+// While set, they take meta tensors of this thread, and CPU tensors of every thread.
+void set_meta_backend(Backend* backend);
+void set_cpu_backend(Backend* backend);
+
+// Fills `out`, by kernels from `describe()` or by ATen from `define()`.
+template <class Describe, class Define>
+void produce(const Tensor& out, Describe describe, Define define) {
+  if (Backend* backend = backend_for(out.device())) {
+    if (out.numel() > 0) backend->solve(describe(), out.device());
+  } else if (!out.is_meta()) {
+    out.copy_(define());
+  }
+}
+
+Tensor allocate(const Shape& shape, ScalarType dtype, c10::Device device);
+
+// For a meta tensor, as if its storage began at 0.
+uintptr_t address_of(const Tensor& tensor);
+
+// A tensor over the dims of a problem that has `rank` of them, the last first, broadcasting.
+View view_of(const Tensor& tensor, int rank);
+Operand operand_of(const Tensor& tensor, DType dtype, int rank);
+Problem problem_over(const Program& program, c10::IntArrayRef sizes);
+
+// Compiles a launch's kernel into the caches, which needs no GPU.
+void build_kernel(const Launch& launch, int architecture);
+
+// Gives a launch its workspace, if it needs one. The result must live until it is enqueued.
+c10::DataPtr attach_workspace(Launch& launch, c10::Device device);
+
+}  // namespace singe

@@ -1,0 +1,198 @@
+#include "ops/definition.h"
+
+#include "ops/autograd.h"
+#include "support/memo.h"
+
+namespace singe {
+namespace {
+
+using c10::DispatchKey;
+using torch::jit::Stack;
+
+// The stack of one call, seen through its op's schema.
+struct Frame {
+  Frame(const Definition& definition, const c10::OperatorHandle& op, Stack& stack)
+      : schema(op.schema()), stack(stack), arguments(torch::jit::last(stack, schema.arguments().size())) {
+    if (definition.writes == Writes::kOut) {
+      destinations = arguments.slice(arguments.size() - 1);
+      arguments = arguments.slice(0, arguments.size() - 1);
+    } else if (definition.writes == Writes::kGiven) {
+      const auto is_written = [](const c10::Argument& a) { return a.alias_info() != nullptr; };
+      const auto first = std::ranges::find_if(schema.arguments(), is_written);
+      destinations = arguments.slice(first - schema.arguments().begin(),
+                                     std::ranges::count_if(schema.arguments(), is_written));
+      if (destinations[0].isList()) destinations = destinations[0].toListRef();
+    }
+  }
+
+  // `results` start with the destinations, which a schema returns only if it has one result.
+  void finish(c10::ArrayRef<Tensor> results) {
+    const size_t written = destinations.size();
+    torch::jit::drop(stack, schema.arguments().size());
+    if (schema.returns().empty()) return;
+    if (schema.returns()[0].type()->kind() == c10::TypeKind::ListType) {
+      stack.emplace_back(c10::List<Tensor>(results.slice(written)));
+    } else {
+      stack.insert(stack.end(), results.begin(), results.end());
+    }
+  }
+
+  const c10::FunctionSchema& schema;
+  Stack& stack;
+  Arguments arguments, destinations;
+};
+
+void run(const Definition& definition, const c10::OperatorHandle& op, c10::DispatchKeySet, Stack& stack) {
+  Frame frame(definition, op, stack);
+  Call call(frame.arguments, frame.destinations, definition.writes == Writes::kOut);
+  with_errors_named(definition.name, [&] { definition.run(call); });
+  frame.finish(call.results);
+}
+
+void differentiate(const Definition& definition, const c10::OperatorHandle& op,
+                   c10::DispatchKeySet keys, Stack& stack) {
+  const auto redispatch = [&] {
+    const at::AutoDispatchBelowAutograd below;
+    op.redispatchBoxed(keys & c10::after_autograd_keyset, &stack);
+  };
+  const Arguments arguments = torch::jit::last(stack, op.schema().arguments().size());
+  if (!needs_autograd(arguments)) return redispatch();
+
+  const Stack kept(arguments.begin(), arguments.end());
+  History history(definition, kept, tensors_in(Frame(definition, op, stack).destinations));
+  redispatch();
+  history.record(tensors_in(torch::jit::last(stack, op.schema().returns().size())));
+}
+
+void count_writes(const Definition& definition, const c10::OperatorHandle& op,
+                  c10::DispatchKeySet keys, Stack& stack) {
+  const Tensors written = tensors_in(Frame(definition, op, stack).destinations);
+  for (const Tensor& tensor : written) {
+    // Raises torch's own error, before the write.
+    if (tensor.is_inference()) torch::autograd::impl::bump_version(tensor);
+  }
+  {
+    const at::AutoDispatchBelowADInplaceOrView below;
+    op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, &stack);
+  }
+  for (const Tensor& tensor : written) torch::autograd::impl::bump_version(tensor);
+}
+
+// torch functionalizes only ops that return no alias, and these return their destination as
+// torch's own do. So they become their functional form and a `copy_`.
+void functionalize(const Definition& definition, const c10::OperatorHandle& op, c10::DispatchKeySet,
+                   Stack& stack) {
+  Frame frame(definition, op, stack);
+  Tensors results = definition.functional(frame.arguments);
+  for (size_t index = 0; index < frame.destinations.size(); ++index) {
+    const Tensor& destination = frame.destinations[index].toTensor();
+    const c10::SymIntArrayRef sizes = results[index].sym_sizes();
+    if (definition.writes == Writes::kOut && !same_sizes(destination.sym_sizes(), sizes)) {
+      destination.resize__symint(sizes);
+    }
+    results[index] = destination.copy_(results[index]);
+  }
+  frame.finish(results);
+}
+
+using Stage = void (*)(const Definition&, const c10::OperatorHandle&, c10::DispatchKeySet, Stack&);
+
+class StageKernel final : public c10::OperatorKernel {
+ public:
+  StageKernel(Stage stage, std::shared_ptr<const Definition> definition)
+      : stage_(stage), definition_(std::move(definition)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    stage_(*definition_, op, keys, *stack);
+  }
+
+ private:
+  Stage stage_;
+  std::shared_ptr<const Definition> definition_;
+};
+
+std::string full_name(const Definition& definition) {
+  return definition.overload.empty() ? definition.name : definition.name + "." + definition.overload;
+}
+
+}  // namespace
+
+void Registry::define(Definition definition) {
+  const std::string name = full_name(definition);
+  const std::string schema = name + "(" + definition.parameters + ") -> " + definition.returns;
+  library_.def(schema.c_str(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+  const auto shared = std::make_shared<const Definition>(std::move(definition));
+  const auto implement = [&](DispatchKey key, Stage stage) {
+    auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<StageKernel>(stage, shared));
+    library_.impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
+  };
+  implement(DispatchKey::CompositeExplicitAutograd, run);
+  implement(DispatchKey::Autograd, differentiate);
+  if (shared->writes != Writes::kNothing) implement(DispatchKey::ADInplaceOrView, count_writes);
+  if (shared->functional) implement(DispatchKey::Functionalize, functionalize);
+}
+
+void Registry::define_with_out(Definition definition) {
+  define(definition);
+  definition.functional = [name = full_name(definition)](Arguments arguments) {
+    return call_op(name, arguments.vec());
+  };
+  definition.overload += definition.overload.empty() ? "out" : "_out";
+  const bool has_keywords = definition.parameters.find('*') != std::string::npos;
+  definition.parameters += has_keywords ? ", Tensor(a!) out" : ", *, Tensor(a!) out";
+  definition.returns = "Tensor(a!)";
+  definition.derive = nullptr;
+  definition.writes = Writes::kOut;
+  define(std::move(definition));
+}
+
+Tensors call_op(std::string_view name, Stack arguments) {
+  static auto& handles = *new Memo<std::string, c10::OperatorHandle>;
+  const c10::OperatorHandle& op = handles.get(name, [&] {
+    const size_t dot = std::min(name.find('.'), name.size());
+    const std::string overload(name.substr(std::min(dot + 1, name.size())));
+    return c10::Dispatcher::singleton().findSchemaOrThrow(
+        std::string("singe::").append(name.substr(0, dot)).c_str(), overload.c_str());
+  });
+  op.callBoxed(arguments);
+  return tensors_in(arguments);
+}
+
+Tensors tensors_in(Arguments values) {
+  Tensors tensors;
+  for (const IValue& value : values) {
+    if (value.isTensor()) tensors.push_back(value.toTensor());
+    if (!value.isTensorList()) continue;
+    for (const IValue& element : value.toListRef()) tensors.push_back(element.toTensor());
+  }
+  return tensors;
+}
+
+void raise_named(std::string_view op) {
+  const auto named = [&](const std::exception& error) { return c10::str("singe::", op, ": ", error.what()); };
+  try {
+    throw;
+  } catch (const BadIndex& error) {
+    C10_THROW_ERROR(IndexError, named(error));
+  } catch (const BadValue& error) {
+    C10_THROW_ERROR(ValueError, named(error));
+  } catch (const BadType& error) {
+    C10_THROW_ERROR(TypeError, named(error));
+  } catch (const Unsupported& error) {
+    C10_THROW_ERROR(NotImplementedError, named(error));
+  } catch (const Refusal& error) {
+    C10_THROW_ERROR(Error, named(error));
+  }
+}
+
+TORCH_LIBRARY(singe, library) {
+  Registry registry(library);
+  define_concat(registry);
+  define_copies(registry);
+  define_pad(registry);
+  define_elementwise(registry);
+  define_reductions(registry);
+  define_fused(registry);
+}
+
+}  // namespace singe

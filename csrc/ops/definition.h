@@ -1,0 +1,80 @@
+// What it takes to define an op. All ops are boxed: calls from Python arrive so, and one kernel for
+// each dispatch key then serves every op.
+#pragma once
+
+#include "ops/call.h"
+
+namespace singe {
+
+// One flag for each tensor among an op's arguments, in order, with lists flattened.
+using TensorFlags = std::vector<bool>;
+
+// The derivative of one call. Its formulas call ops, so they are differentiable in turn.
+struct Derivative {
+  // The inputs that `backward` reads. It gets undefined tensors for the others.
+  TensorFlags saves;
+  // From the gradients of the results, some undefined, those of the `wanted` inputs.
+  std::function<Tensors(const Tensors& inputs, const Tensors& gradients, const TensorFlags& wanted)>
+      backward;
+  // From the tangents of the inputs, some undefined, those of the results.
+  std::function<Tensors(const Tensors& inputs, const Tensors& tangents)> forward;
+};
+
+// What an op writes besides its results.
+enum class Writes {
+  kNothing,
+  kOut,    // its last argument, which is resized to fit
+  kGiven,  // the arguments that its schema marks, as they are
+};
+
+struct Definition {
+  std::string name, overload;
+  std::string parameters;
+  std::string returns = "Tensor";
+  // Checks the arguments, makes the results and fills them, on any device.
+  std::function<void(Call&)> run;
+  // Called after `run`, with the inputs that want a gradient. Empty for an op that has none.
+  std::function<Derivative(Arguments, const TensorFlags& wanted)> derive = nullptr;
+  // For an op that writes to its arguments: the values that they and its other results get, by
+  // functional ops. Without it, torch.compile works out a way to keep the op in place.
+  std::function<Tensors(Arguments)> functional = nullptr;
+  Writes writes = Writes::kNothing;
+};
+
+class Registry {
+ public:
+  explicit Registry(torch::Library& library) : library_(library) {}
+
+  void define(Definition definition);
+  void define_with_out(Definition definition);
+
+ private:
+  torch::Library& library_;
+};
+
+void define_concat(Registry&);
+void define_copies(Registry&);
+void define_pad(Registry&);
+void define_elementwise(Registry&);
+void define_reductions(Registry&);
+void define_fused(Registry&);
+
+// Calls a singe op through the dispatcher, such as `call_op("pad", {x, pad, mode, {}})`.
+Tensors call_op(std::string_view name, torch::jit::Stack arguments);
+
+// The tensors among some values, in order, with lists flattened.
+Tensors tensors_in(Arguments values);
+
+// Raises the refusal being handled as a Python exception that names the op.
+[[noreturn]] void raise_named(std::string_view op);
+
+template <class Body>
+void with_errors_named(std::string_view op, Body body) {
+  try {
+    body();
+  } catch (const Refusal&) {
+    raise_named(op);
+  }
+}
+
+}  // namespace singe

@@ -1,0 +1,29 @@
+// Between torch's dtypes and numbers, and those of programs.
+#pragma once
+
+#include "ops/torch.h"
+#include "program/program.h"
+
+namespace singe {
+
+DType dtype_of(ScalarType type);
+ScalarType scalar_type_of(DType dtype);
+DType default_float();
+
+// As Python prints it, for messages.
+std::string name_of(ScalarType type);
+
+// A copy between equal dtypes moves bytes, so it takes those that programs cannot name too.
+const Program& copy_program(ScalarType from, ScalarType to);
+
+// What a tensor or a number is to promotion.
+ProgramInput input_of(const IValue& operand);
+
+// Refuses a number that `type` cannot hold, as torch does for a value to fill with.
+void require_fits(const at::Scalar& number, ScalarType type, const char* argument);
+
+// A number in `type`, repeated to fill 16 bytes.
+std::array<std::byte, 16> bits_of(const at::Scalar& number, ScalarType type);
+std::array<std::byte, 16> repeated(const void* element, size_t size);
+
+}  // namespace singe

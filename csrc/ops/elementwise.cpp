@@ -1,0 +1,193 @@
+// The elementwise ops: each applies one function of program/functions.h.
+#include "ops/application.h"
+#include "ops/dtypes.h"
+#include "program/functions.h"
+#include "support/memo.h"
+
+namespace singe {
+namespace {
+
+using Operands = decltype(Application::operands);
+// Checks an op's own rules, and says what to apply.
+using Prepare = std::function<Application(Arguments)>;
+
+Application applying(const Function& function, Operands operands) {
+  static auto& programs = *new Memo<std::pair<const Function*, uint64_t>, const Program*>;
+  uint64_t signature = static_cast<uint64_t>(default_float());
+  for (const IValue* operand : operands) {
+    const ProgramInput input = input_of(*operand);
+    signature = signature << 16 | static_cast<int>(input.dtype) << 8 | static_cast<int>(input.kind);
+  }
+  const Program* program = programs.get(std::pair(&function, signature), [&] {
+    Builder builder(default_float());
+    std::vector<Value> inputs;
+    for (const IValue* operand : operands) inputs.push_back(builder.input(input_of(*operand)));
+    builder.output(function(builder, inputs));
+    return &builder.finish();
+  });
+  return {program, std::move(operands)};
+}
+
+ScalarType result_type(const Application& application) {
+  return scalar_type_of(application.program->outputs[0].dtype);
+}
+
+Prepare plainly(std::string_view name) {
+  return [&function = *function_named(name)](Arguments arguments) {
+    Operands operands;
+    for (int index = 0; index < function.arity; ++index) operands.push_back(&arguments[index]);
+    return applying(function, std::move(operands));
+  };
+}
+
+Prepare with_alpha(std::string_view name) {
+  return [unscaled = plainly(name), scaled = plainly(std::string(name) + "_scaled")](Arguments arguments) {
+    const IValue& alpha = arguments[2];
+    const Application plain = unscaled(arguments);
+    if (alpha.isInt() && alpha.toInt() == 1) return plain;
+    const ScalarType type = result_type(plain);
+    SINGE_REQUIRE(alpha.toScalar().isBoolean() ? type == at::kBool : c10::canCast(alpha.toScalar().type(), type) || (type == at::kBool && alpha.isInt()),
+                  "expected an alpha of the operands' kind for ", name_of(type), ", but got ", alpha);
+    return scaled(arguments);
+  };
+}
+
+Application divide(Arguments arguments) {
+  static const Prepare exact = plainly("div"), trunc = plainly("div_trunc"), floor = plainly("div_floor");
+  if (arguments[2].isNone()) return exact(arguments);
+  const std::string& mode = arguments[2].toStringRef();
+  SINGE_REQUIRE(mode == "trunc" || mode == "floor",
+                "expected rounding_mode None, 'trunc' or 'floor', but got '", mode, "'");
+  return mode == "trunc" ? trunc(arguments) : floor(arguments);
+}
+
+Application power(Arguments arguments) {
+  static const Prepare prepare = plainly("pow");
+  const Application application = prepare(arguments);
+  const IValue& exponent = arguments[1];
+  SINGE_REQUIRE(!exponent.isInt() || exponent.toInt() >= 0 || at::isFloatingType(result_type(application)),
+                "expected an exponent of at least 0 for integers, but got ", exponent);
+  return application;
+}
+
+// A number that stands for an element of the result must fit its dtype.
+Application with_fitting_numbers(Application application, const char* argument) {
+  for (const IValue* operand : application.operands) {
+    if (!operand->isTensor()) require_fits(operand->toScalar(), result_type(application), argument);
+  }
+  return application;
+}
+
+Application clamp(Arguments arguments) {
+  static const Function &both = *function_named("clamp"), &at_least = *function_named("clamp_min"),
+                        &at_most = *function_named("clamp_max");
+  const IValue &x = arguments[0], &min = arguments[1], &max = arguments[2];
+  SINGE_REQUIRE(!min.isNone() || !max.isNone(), "expected min or max, but both are None");
+  const Application application = max.isNone()   ? applying(at_least, {&x, &min})
+                                  : min.isNone() ? applying(at_most, {&x, &max})
+                                                 : applying(both, {&x, &min, &max});
+  return at::isFloatingType(result_type(application)) ? application : with_fitting_numbers(application, "a bound");
+}
+
+Application where(Arguments arguments) {
+  static const Prepare prepare = plainly("where");
+  return with_fitting_numbers(prepare(arguments), "a value");
+}
+
+Application masked_fill(Arguments arguments) {
+  static const Prepare prepare = plainly("masked_fill");
+  const ScalarType mask = arguments[1].toTensor().scalar_type();
+  SINGE_REQUIRE(mask == at::kBool || mask == at::kByte, "expected a mask of bool or uint8, but got ", name_of(mask));
+  if (arguments[2].isTensor()) {
+    const Tensor& value = arguments[2].toTensor();
+    SINGE_REQUIRE(value.dim() == 0, "expected a 0-d tensor for value, but got shape ", value.sym_sizes());
+  }
+  Application application = with_fitting_numbers(prepare(arguments), "value");
+  application.strides = Strides::kContiguous;
+  return application;
+}
+
+Application cast(Arguments arguments) {
+  const DType from = dtype_of(arguments[0].toTensor().scalar_type());
+  return {&conversion(from, dtype_of(arguments[1].toScalarType())), {&arguments[0]}, {}, Strides::kLikeInput};
+}
+
+Definition definition_of(std::string name, std::string overload, std::string parameters, Prepare prepare) {
+  const auto run_it = [prepare](Call& call) {
+    Application application = prepare(call.arguments);
+    if (const Tensor* out = call.destination()) {
+      SINGE_REQUIRE(c10::canCast(result_type(application), out->scalar_type()), "the result is ",
+                    name_of(result_type(application)), ", which can't be cast to the dtype of out, ",
+                    name_of(out->scalar_type()));
+      application.program = &converted(*application.program, dtype_of(out->scalar_type()));
+    }
+    run(call, application);
+  };
+  const auto derive_it = [prepare](Arguments arguments, const TensorFlags& wanted) {
+    return derive(prepare(arguments), wanted);
+  };
+  return {std::move(name), std::move(overload), std::move(parameters), "Tensor", run_it, derive_it};
+}
+
+// An overload for each way that `operands` can be tensors and numbers, named after their kinds.
+// Python tries them in this order, so the one of all tensors comes first.
+void define_overloads(Registry& registry, const std::string& name, const Prepare& prepare,
+                      const std::vector<std::string>& operands = {"a", "b"}, const std::string& before = "",
+                      const std::string& after = "") {
+  const int all_numbers = (1 << operands.size()) - 1;
+  for (int numbers = 0; numbers < all_numbers + !before.empty(); ++numbers) {
+    std::vector<std::string> kinds, parameters;
+    for (const std::string& operand : operands) {
+      kinds.push_back(numbers >> (operands.size() - 1 - kinds.size()) & 1 ? "Scalar" : "Tensor");
+      parameters.push_back(kinds.back() + " " + operand);
+    }
+    registry.define_with_out(definition_of(name, numbers ? c10::Join("_", kinds) : "",
+                                           before + c10::Join(", ", parameters) + after, prepare));
+  }
+}
+
+void define_masked_fill(Registry& registry, const std::string& overload, const std::string& kind) {
+  const std::string rest = "x, Tensor mask, " + kind + " value";
+  registry.define_with_out(definition_of("masked_fill", overload, "Tensor " + rest, masked_fill));
+  Definition in_place = definition_of("masked_fill_", overload, "Tensor(a!) " + rest, masked_fill);
+  in_place.returns = "Tensor(a!)";
+  in_place.writes = Writes::kGiven;
+  in_place.functional = [name = "masked_fill." + overload](Arguments arguments) {
+    return call_op(name, arguments.vec());
+  };
+  registry.define(std::move(in_place));
+}
+
+}  // namespace
+
+void define_elementwise(Registry& registry) {
+  for (const char* name :
+       {"mul", "hypot", "atan2", "logaddexp", "xlogy", "maximum", "minimum", "fmod", "remainder",
+        "squared_difference", "eq", "ne", "lt", "le", "gt", "ge", "bitwise_and", "bitwise_or",
+        "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"}) {
+    define_overloads(registry, name, plainly(name));
+  }
+  for (const char* name : {"add", "sub"}) {
+    define_overloads(registry, name, with_alpha(name), {"a", "b"}, "", ", *, Scalar alpha=1");
+  }
+  define_overloads(registry, "div", divide, {"a", "b"}, "", ", *, str? rounding_mode=None");
+  define_overloads(registry, "pow", power);
+  define_overloads(registry, "modulo", plainly("remainder"));
+  define_overloads(registry, "fma", plainly("fma"), {"a", "b", "c"});
+  define_overloads(registry, "where", where, {"a", "b"}, "Tensor cond, ");
+
+  const auto define = [&](const char* name, const char* overload, const char* parameters, Prepare prepare) {
+    registry.define_with_out(definition_of(name, overload, parameters, std::move(prepare)));
+  };
+  define("lerp", "", "Tensor a, Tensor b, Tensor weight", plainly("lerp"));
+  define("lerp", "Tensor_Tensor_Scalar", "Tensor a, Tensor b, Scalar weight", plainly("lerp"));
+  define("clamp", "", "Tensor x, Scalar? min=None, Scalar? max=None", clamp);
+  define("clamp", "Tensor", "Tensor x, Tensor? min=None, Tensor? max=None", clamp);
+  define("clamp", "Tensor_Scalar", "Tensor x, Tensor min, Scalar max", clamp);
+  define("clamp", "Scalar_Tensor", "Tensor x, Scalar min, Tensor max", clamp);
+  define("cast", "", "Tensor x, ScalarType dtype", cast);
+  define_masked_fill(registry, "", "Scalar");
+  define_masked_fill(registry, "Tensor", "Tensor");
+}
+
+}  // namespace singe

@@ -1,0 +1,151 @@
+#include "ops/portable.h"
+
+namespace singe {
+namespace {
+
+// Splits a float64 into halves whose products are exact.
+std::pair<Tensor, Tensor> split(const Tensor& x) {
+  const Tensor scaled = x * 134217729.0;  // 2^27 + 1
+  const Tensor high = scaled - (scaled - x);
+  return {high, x - high};
+}
+
+// ATen has no multiply-add that rounds once. In float64 a product of float32s is exact; a product
+// of float64s is exact with its rounding error beside it.
+Tensor fused_multiply_add(const Tensor& a, const Tensor& b, const Tensor& c) {
+  if (a.scalar_type() == at::kFloat && !a.is_mps()) {
+    return (a.to(at::kDouble) * b.to(at::kDouble) + c.to(at::kDouble)).to(at::kFloat);
+  }
+  const Tensor product = a * b, sum = product + c;
+  if (a.scalar_type() != at::kDouble) return sum;
+  const auto [a_high, a_low] = split(a);
+  const auto [b_high, b_low] = split(b);
+  const Tensor product_error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low;
+  const Tensor added = sum - product;
+  const Tensor error = (product - (sum - added)) + (c - added) + product_error;
+  const Tensor corrected = at::where(error.isfinite().logical_and(error.ne(0)), sum + error, sum);
+  return at::where(c.isinf().logical_and(a.isfinite()).logical_and(b.isfinite()), c, corrected);
+}
+
+Tensor power_of_number(const Tensor& base, const Tensor& exponent) {
+  if (base.scalar_type() == at::kBool) return base.logical_or(exponent.logical_not());
+  const Tensor general = base.pow(exponent);
+  if (!base.is_floating_point()) return general;
+  // For a number, torch takes these as roots, which differ from powers at -0 and -inf.
+  return at::where(exponent.eq(0.5), base.sqrt(), at::where(exponent.eq(-0.5), base.rsqrt(), general));
+}
+
+Tensor shift_right_u64(const Tensor& bits, const Tensor& count) {
+  const Tensor halved = bits.bitwise_right_shift(1).bitwise_and(std::numeric_limits<int64_t>::max());
+  return at::where(count.eq(0), bits, halved.bitwise_right_shift(count - 1));
+}
+
+// Dividing half the numerator is a signed division, and leaves at most one divisor over.
+Tensor divide_u64(const Tensor& a, const Tensor& b) {
+  const Tensor huge = b.lt(0);
+  const Tensor half = shift_right_u64(a, at::ones_like(b)).div(at::where(huge, 1, b), "trunc");
+  const Tensor quotient = at::where(huge, 0, half * 2);
+  return quotient + flip_sign(a - quotient * b).ge(flip_sign(b));
+}
+
+// What differs for uint64 from the signed operation on the same bits.
+std::optional<Tensor> unsigned_operation(Op op, const Tensor& a, const Tensor& b) {
+  switch (op) {
+    case Op::lt:
+    case Op::le:
+    case Op::gt:
+    case Op::ge: return portable_operation(op, DType::I64, {flip_sign(a), flip_sign(b)});
+    case Op::maximum:
+    case Op::minimum:
+    case Op::clamp_min:
+    case Op::clamp_max: return flip_sign(portable_operation(op, DType::I64, {flip_sign(a), flip_sign(b)}));
+    case Op::div_trunc:
+    case Op::div_floor: return divide_u64(a, b);
+    case Op::fmod:
+    case Op::remainder: return a - divide_u64(a, b) * b;
+    case Op::bitwise_right_shift: return shift_right_u64(a, b);
+    case Op::abs:
+    case Op::relu: return a.clone();
+    case Op::sign: return a.ne(0).to(at::kLong);
+    case Op::pow:
+    case Op::pow_number: {
+      // Past 2^62 an exponent only counts modulo 2^62, as long as it stays large.
+      constexpr int64_t kPeriod = int64_t(1) << 62;
+      return a.pow(at::where(b.lt(0), b.bitwise_and(kPeriod - 1).bitwise_or(kPeriod), b));
+    }
+    default: return std::nullopt;
+  }
+}
+
+// The most negative integer over -1 traps on a CPU.
+Tensor integer_division(Op op, const Tensor& a, const Tensor& b) {
+  const Tensor negates = b.eq(-1), divisor = at::where(negates, 1, b);
+  if (op == Op::fmod) return a.fmod(divisor);
+  if (op == Op::remainder) return a.remainder(divisor);
+  return at::where(negates, -a, a.div(divisor, op == Op::div_floor ? "floor" : "trunc"));
+}
+
+// ATen's vectorised fmod overflows on huge float32 quotients, which float64 holds.
+Tensor float_division(Op op, const Tensor& a, const Tensor& b) {
+  if (op == Op::div_trunc) return a.div(b, "trunc");
+  if (op == Op::div_floor) return a.div(b, "floor");
+  const ScalarType wide = a.is_mps() ? a.scalar_type() : at::kDouble;
+  const Tensor x = a.to(wide), y = b.to(wide);
+  return (op == Op::fmod ? x.fmod(y) : x.remainder(y)).to(a.scalar_type());
+}
+
+// `where` lacks some of the dtypes that only move.
+Tensor choose(const Tensor& condition, const Tensor& a, const Tensor& b) {
+  const ScalarType type = a.scalar_type();
+  if (!c10::isFloat8Type(type) && type != at::kComplexHalf) return at::where(condition, a, b);
+  const ScalarType bits = type == at::kComplexHalf ? at::kInt : at::kByte;
+  return at::where(condition, a.view(bits), b.view(bits)).view(type);
+}
+
+}  // namespace
+
+Tensor portable_operation(Op op, DType dtype, c10::ArrayRef<Tensor> arguments) {
+  const Tensor &a = arguments[0], &b = arguments[arguments.size() > 1], &c = arguments.back();
+  if (dtype == DType::U64) {
+    if (std::optional<Tensor> result = unsigned_operation(op, a, b)) return *result;
+  }
+  // clang-format off
+#define SINGE_UNARY(name) case Op::name: return at::name(a);
+#define SINGE_BINARY(name) case Op::name: return at::name(a, b);
+  switch (op) {
+    SINGE_BINARY(add) SINGE_BINARY(sub) SINGE_BINARY(mul) SINGE_BINARY(div) SINGE_BINARY(pow)
+    SINGE_BINARY(hypot) SINGE_BINARY(atan2) SINGE_BINARY(logaddexp) SINGE_BINARY(xlogy)
+    SINGE_BINARY(maximum) SINGE_BINARY(minimum)
+    SINGE_BINARY(eq) SINGE_BINARY(ne) SINGE_BINARY(lt) SINGE_BINARY(le) SINGE_BINARY(gt)
+    SINGE_BINARY(ge) SINGE_BINARY(bitwise_and) SINGE_BINARY(bitwise_or) SINGE_BINARY(bitwise_xor)
+    SINGE_BINARY(bitwise_left_shift) SINGE_BINARY(bitwise_right_shift) SINGE_UNARY(bitwise_not)
+    SINGE_UNARY(neg) SINGE_UNARY(abs) SINGE_UNARY(sign) SINGE_UNARY(floor) SINGE_UNARY(ceil)
+    SINGE_UNARY(trunc) SINGE_UNARY(round) SINGE_UNARY(relu) SINGE_UNARY(reciprocal)
+    SINGE_UNARY(sqrt) SINGE_UNARY(rsqrt) SINGE_UNARY(exp) SINGE_UNARY(expm1) SINGE_UNARY(log)
+    SINGE_UNARY(log1p) SINGE_UNARY(sin) SINGE_UNARY(cos) SINGE_UNARY(tanh) SINGE_UNARY(erf)
+    SINGE_UNARY(sigmoid) SINGE_UNARY(silu) SINGE_UNARY(gelu)
+    SINGE_UNARY(isnan) SINGE_UNARY(isinf) SINGE_UNARY(isfinite)
+#undef SINGE_UNARY
+#undef SINGE_BINARY
+    // clang-format on
+    case Op::where: return choose(a, b, c);
+    case Op::clamp_min: return at::maximum(a, b);
+    case Op::clamp_max: return at::minimum(a, b);
+    case Op::gelu_tanh: return at::gelu(a, "tanh");
+    case Op::lerp: return at::lerp(a, b, c);
+    case Op::fma: return fused_multiply_add(a, b, c);
+    case Op::pow_number: return power_of_number(a, b);
+    case Op::div_trunc:
+    case Op::div_floor:
+    case Op::fmod:
+    case Op::remainder:
+      if (dtype == DType::U8) return integer_division(op, a.to(at::kShort), b.to(at::kShort)).to(at::kByte);
+      return is_in(dtype, kFloat) ? float_division(op, a, b) : integer_division(op, a, b);
+    case Op::input:
+    case Op::constant:
+    case Op::cast: break;
+  }
+  TORCH_INTERNAL_ASSERT(false, traits(op).name, " is no operation on tensors");
+}
+
+}  // namespace singe

@@ -1,0 +1,36 @@
+// The sizes and strides of outputs. They are symbolic, so the same code serves real and fake tensors.
+#pragma once
+
+#include "ops/torch.h"
+
+namespace singe {
+
+using Sizes = c10::SmallVector<SymInt, 6>;
+using TensorRefs = c10::SmallVector<const Tensor*, 4>;
+
+struct Shape {
+  Sizes sizes, strides;
+};
+
+// Whether a condition holds, counting one that depends on data as false.
+#define SINGE_KNOWN(condition) TORCH_GUARD_OR_FALSE(condition)
+
+inline bool is_one(const SymInt& size) { return SINGE_KNOWN(size.sym_eq(1)); }
+inline bool is_zero(const SymInt& size) { return SINGE_KNOWN(size.sym_eq(0)); }
+bool same_sizes(c10::SymIntArrayRef a, c10::SymIntArrayRef b);
+
+// These refuse a result past 64 bits.
+SymInt checked_sum(const SymInt& a, const SymInt& b);
+SymInt checked_product(const SymInt& a, const SymInt& b);
+
+Shape dense_shape(Sizes sizes, c10::MemoryFormat format = c10::MemoryFormat::Contiguous);
+
+Sizes broadcast_sizes(const TensorRefs& tensors);
+
+// Dense strides in the order of the operands' own, as torch gives an elementwise result.
+Shape shape_following(Sizes sizes, const TensorRefs& operands, bool beside_number);
+
+// As `torch.empty_like`.
+Shape shape_like(const Tensor& tensor);
+
+}  // namespace singe

@@ -1,0 +1,90 @@
+// The planner's answer: which kernel, on what grid, with which parameters.
+#pragma once
+
+#include <charconv>
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "plan/per_dim.h"
+#include "program/program.h"
+
+extern "C" int singe_knobs[64];
+inline int knob(int which, int otherwise) { return singe_knobs[which] ? singe_knobs[which] : otherwise; }
+
+namespace singe {
+
+// What the planner knows of a GPU.
+struct Target {
+  int architecture;  // 90 for sm_90
+  int multiprocessors;
+  int64_t l2_bytes;
+};
+
+inline constexpr int kPackBytes = 16;
+#define kThreads knob(0, 256)
+inline constexpr int kWarpSize = 32;
+inline constexpr int kMaxSharedBytes = 48 << 10;
+inline constexpr size_t kMaxParameterBytes = 32764;
+
+// The first two words of kernels/rendezvous.cuh, which whoever runs the launch fills in.
+struct Rendezvous {
+  void* workspace;
+  uint64_t tag;
+};
+inline constexpr int kMaxSplits = 0xfff;
+
+// A launch is written as the kernel's type and the bytes of its fields, side by side. The generated
+// source asserts that the two have the same size.
+struct Launch {
+  Launch(std::string_view family, const Program& program, bool wide_index)
+      : family(family), program(&program), wide_index(wide_index) {
+    variant.reserve(384);
+    parameters.reserve(512);
+  }
+
+  std::string_view family;  // its header in kernels/
+  const Program* program;
+  bool wide_index;
+  std::string variant;  // a C++ type, which holds structure and never a size
+  std::string parameters;
+
+  int64_t blocks = 0;
+  int shared_bytes = 0;
+  int resident_blocks = 0;  // if set, the compiler must fit this many on a multiprocessor
+  int width = 1;            // the elements of a pack
+  int pack_bytes = 0;
+  int64_t workspace_bytes = 0;
+  size_t rendezvous_offset = 0;
+
+  template <class... Parts>
+  void spell(const Parts&... parts) {
+    (spell_one(parts), ...);
+  }
+
+  template <class T>
+  void put(const T& field) {
+    align(alignof(T));
+    parameters.append(reinterpret_cast<const char*>(&field), sizeof field);
+  }
+  void align(size_t bytes) { parameters.append(-parameters.size() % bytes, '\0'); }
+  void put_bits(const std::array<std::byte, 16>& bits) { align(8), put(bits); }
+
+  // Fields of type Index, or of type u32 if `narrow`.
+  void put_index(int64_t value, bool narrow = false);
+  void put_divider(int64_t divisor, bool narrow = false);
+  void put_offsets(const Dims& sizes, const Dims& strides, bool narrow = false);
+
+ private:
+  void spell_one(std::string_view text) { variant += text; }
+  void spell_one(int number) {
+    char digits[12];
+    variant.append(digits, std::to_chars(digits, std::end(digits), number).ptr);
+  }
+};
+
+// The CUDA source of a launch's kernel, which is named `kernel_name(launch)`.
+std::string kernel_source(const Launch& launch);
+std::string kernel_name(const Launch& launch);
+
+}  // namespace singe

@@ -1,0 +1,197 @@
+#include "plan/operand.h"
+
+#include <bit>
+
+namespace singe {
+namespace {
+
+uint64_t or_of_outer(const Dims& strides) {
+  uint64_t mask = 0;
+  for (int dim = 1; dim < strides.size(); ++dim) mask |= strides[dim];
+  return mask;
+}
+
+Runs strided_runs(const Problem& problem, const Operand& operand) {
+  const Merged merged(problem, operand.view);
+  const uint64_t breaks = merged.sizes.size() > 1 ? merged.sizes[0] : 0;
+  const uint64_t first = operand.view.address / size_of(operand.dtype);
+  return {merged.strides[0], merged.sizes[0], first | or_of_outer(merged.strides) | breaks, breaks};
+}
+
+Runs spliced_runs(const Problem& problem, const Operand& operand) {
+  const Dim& inner = problem.dims[0];
+  const bool cuts_rows = inner.role == Role::kSpliced;
+  Runs runs = {1, cuts_rows ? inner.size / std::ssize(operand.pieces) : inner.size, 0, 0};
+  int64_t total = 0, strided = 0;
+  for (const View& piece : operand.pieces) {
+    if (cuts_rows) runs.breaks |= total;
+    runs.starts |= piece.address / size_of(operand.dtype) | or_of_outer(piece.strides);
+    total += piece.extent;
+    if (piece.strides[0] != 1) strided += piece.extent;
+  }
+  if (problem.rank() > 1) runs.breaks |= inner.size;
+  runs.starts |= runs.breaks;
+  // The kernel breaks every pack of a strided piece, which pays only while those are few.
+  if (strided > 0) runs.breaks |= 1;
+  if (strided > total / 8) runs.stride = -1;
+  return runs;
+}
+
+Runs padded_runs(const Problem& problem, const Operand& operand) {
+  const Dim& inner = problem.dims[0];
+  const View& view = operand.view;
+  Runs runs = {view.strides[0], inner.size, 0, uint64_t(inner.size)};
+  if (inner.role == Role::kPadded) {
+    runs.length = std::min(inner.size, inner.source_size);
+    runs.breaks |= inner.before | inner.source_size;
+  }
+  runs.starts = view.address / size_of(operand.dtype) | or_of_outer(view.strides) | runs.breaks;
+  const bool mirrors = inner.role == Role::kPadded && operand.border != Border::kConstant;
+  if (mirrors || operand.layout == Layout::kFolded) runs.breaks |= 1;
+  if (runs.stride == 0) runs.stride = -1;
+  return runs;
+}
+
+void add_strided(Launch& launch, const Problem& problem, const Operand& operand) {
+  const Merged merged(problem, operand.view);
+  launch.spell("Strided<", traits(operand.dtype).device_type, ", ", merged.sizes.size(), ">");
+  launch.put(operand.view.address);
+  launch.put(operand.view.end);
+  launch.put_offsets(merged.sizes, merged.strides);
+}
+
+void add_spliced(Launch& launch, const Problem& problem, const Operand& operand) {
+  const int count = operand.pieces.size(), capacity = std::bit_ceil(unsigned(count));
+  launch.spell("Spliced<", traits(operand.dtype).device_type, ", ", problem.rank(), ", ",
+               problem.dim_with(Role::kSpliced), ", ", capacity, ">");
+  int64_t first = 0;
+  for (int p = 0; p < capacity; ++p) {
+    const View& piece = operand.pieces[std::min(p, count - 1)];
+    launch.put(piece.address);
+    launch.put(piece.end);
+    launch.put_index(first);
+    launch.put_index(piece.extent);
+    for (const int64_t stride : piece.strides) launch.put_index(stride);
+    first += piece.extent;
+  }
+  launch.align(8);
+  first = 0;
+  for (int p = 0; p < capacity; ++p) {
+    launch.put_index(p < count ? first : -1);
+    if (p < count) first += operand.pieces[p].extent;
+  }
+  for (const Dim& dim : problem.dims) launch.put_divider(dim.size);
+}
+
+void add_padded(Launch& launch, const Problem& problem, const Operand& operand) {
+  constexpr std::string_view kBorders[] = {"kConstant", "kReflect", "kReplicate", "kCircular"};
+  launch.spell(operand.layout == Layout::kPadded ? "Padded<" : "Folded<",
+               traits(operand.dtype).device_type, ", ", problem.rank(),
+               ", Border::", kBorders[static_cast<int>(operand.border)], ">");
+  launch.put(operand.view.address);
+  launch.put(operand.view.end);
+  launch.put_bits(operand.bits);
+  for (int d = 0; d < problem.rank(); ++d) {
+    const Dim& dim = problem.dims[d];
+    launch.put_divider(dim.size);
+    launch.put_index(dim.before);
+    launch.put_index(dim.role == Role::kPadded ? dim.source_size : dim.size);
+    launch.put_index(operand.view.strides[d]);
+  }
+}
+
+void add_layout(Launch& launch, const Problem& problem, const Operand& operand) {
+  launch.align(8);
+  switch (operand.layout) {
+    case Layout::kStrided: add_strided(launch, problem, operand); break;
+    case Layout::kSpliced: add_spliced(launch, problem, operand); break;
+    default: add_padded(launch, problem, operand);
+  }
+  launch.align(8);
+}
+
+}  // namespace
+
+std::string_view name_of(Access access) {
+  constexpr std::string_view kNames[] = {"kAligned", "kWindow", "kBroadcast", "kScattered"};
+  return kNames[static_cast<int>(access)];
+}
+
+std::string_view name_of(Walk walk) {
+  constexpr std::string_view kNames[] = {"kEven", "kRagged", "kShifted"};
+  return kNames[static_cast<int>(walk)];
+}
+
+Merged::Merged(const Problem& problem, const View& view) {
+  for (int dim = 0; dim < problem.rank(); ++dim) append(problem.dims[dim].size, view.strides[dim]);
+}
+
+void Merged::append(int64_t size, int64_t stride) {
+  if (!sizes.empty() && stride == sizes.back() * strides.back()) {
+    sizes.back() *= size;
+  } else {
+    sizes.push_back(size);
+    strides.push_back(stride);
+  }
+}
+
+Runs runs_of(const Problem& problem, const Operand& operand) {
+  switch (operand.layout) {
+    case Layout::kImmediate: return {0, problem.elements(), 0, 0};
+    case Layout::kStrided: return strided_runs(problem, operand);
+    case Layout::kSpliced: return spliced_runs(problem, operand);
+    default: return padded_runs(problem, operand);
+  }
+}
+
+Access access_for(const Operand& operand, const Runs& runs, int width, bool on_grid) {
+  if (width == 1) return Access::kScattered;
+  if (runs.stride == 0) return Access::kBroadcast;
+  if (on_grid && runs.aligned(width)) return Access::kAligned;
+  // A window shifts whole registers.
+  const bool fills_a_word = width * size_of(operand.dtype) >= 4;
+  return runs.stride == 1 && fills_a_word ? Access::kWindow : Access::kScattered;
+}
+
+bool is_congruent(const Operand& a, const Operand& b, int width) {
+  const auto phase = [&](const Operand& o) { return o.view.address / size_of(o.dtype) % width; };
+  return a.view.strides == b.view.strides && phase(a) == phase(b);
+}
+
+int widest_pack(const Program& program, std::span<const Operand> operands) {
+  constexpr int kRegisterBytes = 256, kUnrolledNodes = 1024;
+  int element_bytes = 0;
+  for (const Operand& operand : operands) {
+    if (operand.layout != Layout::kImmediate) element_bytes += size_of(operand.dtype);
+  }
+  int width = kPackBytes / largest_element(operands);
+  while (width > 1 && (width * element_bytes > kRegisterBytes ||
+                       width * std::ssize(program.nodes) > kUnrolledNodes)) {
+    width /= 2;
+  }
+  return width;
+}
+
+void add_input(Launch& launch, const Problem& problem, int slot, Access access) {
+  const Operand& operand = problem.operands[slot];
+  if (slot > 0) launch.spell(", ");
+  if (operand.layout == Layout::kImmediate) {
+    launch.spell("Immediate<", slot, ", ", traits(operand.dtype).device_type, ">");
+    return launch.put_bits(operand.bits);
+  }
+  launch.spell("Input<", slot, ", ");
+  add_layout(launch, problem, operand);
+  launch.spell(", ", name_of(access), ", ", launch.width, ">");
+}
+
+void add_output(Launch& launch, const Problem& problem, int slot, Access access, FanOut fan) {
+  launch.spell(slot > 0 ? ", " : "", "Output<", slot, fan.copies > 1 ? ", FannedOut<" : ", ");
+  add_layout(launch, problem, problem.outputs()[slot]);
+  launch.spell(fan.copies > 1 ? ">, " : ", ", name_of(access), ">");
+  if (fan.copies > 1) {
+    launch.put_index(fan.copies);
+    launch.put_index(fan.stride);
+  }
+}
+
+}  // namespace singe

@@ -1,0 +1,57 @@
+// How an operand lies along a walk of the problem in flat order, and how a kernel is told so.
+// These are the host halves of kernels/operand.cuh and of the layouts.
+#pragma once
+
+#include "plan/launch.h"
+#include "plan/problem.h"
+
+namespace singe {
+
+enum class Access : uint8_t { kAligned, kWindow, kBroadcast, kScattered };
+enum class Walk : uint8_t { kEven, kRagged, kShifted };
+
+std::string_view name_of(Access access);
+std::string_view name_of(Walk walk);
+
+// The runs of evenly spaced elements that an operand offers. The masks are in elements, and are the
+// bitwise or of many numbers: a power of two divides all of them if it divides the mask.
+struct Runs {
+  int64_t stride;   // within a run
+  int64_t length;   // of a typical run
+  uint64_t starts;  // the addresses that the flat indices 0, width, 2 * width ... fall behind
+  uint64_t breaks;  // the flat indices at which a run ends
+
+  bool aligned(int width) const { return stride == 1 && starts % width == 0; }
+  bool unbroken(int width) const { return breaks % width == 0; }
+};
+
+Runs runs_of(const Problem& problem, const Operand& operand);
+
+// The best way to read packs that lie within runs. `on_grid`: they are whole, and their flat
+// indices are multiples of the width.
+Access access_for(const Operand& operand, const Runs& runs, int width, bool on_grid);
+
+// Whether the packs of one strided operand are aligned wherever those of another are.
+bool is_congruent(const Operand& a, const Operand& b, int width);
+
+// The widest pack for which `operands` and the program fit in registers and compile quickly.
+int widest_pack(const Program& program, std::span<const Operand> operands);
+
+// A dim that the output repeats its values along, taken out of the problem.
+struct FanOut {
+  int64_t copies = 1, stride = 0;
+};
+
+void add_input(Launch& launch, const Problem& problem, int slot, Access access);
+void add_output(Launch& launch, const Problem& problem, int slot, Access access, FanOut fan = {});
+
+// The dims of a view, with neighbours merged wherever this view alone allows it.
+struct Merged {
+  Merged() = default;
+  Merged(const Problem& problem, const View& view);
+  void append(int64_t size, int64_t stride);
+
+  Dims sizes, strides;
+};
+
+}  // namespace singe

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "plan/launch.h"
+#include "plan/problem.h"
+
+namespace singe {
+
+// Adds the launches that solve `problem`, which may run in any order, and uses the problem up.
+// A pure function of sizes, strides, alignments and dtypes.
+void plan(Problem& problem, const Target& target, std::vector<Launch>& launches);
+
+}  // namespace singe

@@ -1,0 +1,92 @@
+// What a call asks of the GPU: run a program over a box of elements, given where each operand
+// keeps them.
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "plan/per_dim.h"
+#include "program/program.h"
+
+namespace singe {
+
+enum class Role : uint8_t { kPlain, kSpliced, kPadded, kReduced };
+
+struct Dim {
+  int64_t size;
+  Role role = Role::kPlain;
+  int64_t before = 0;       // padded: the width of the first border, negative if it crops
+  int64_t source_size = 0;  // padded: the input's size
+  int64_t position = 0;     // reduced: its stride in the position that an arg-reduction reports
+};
+
+// Memory, with a stride in elements for each dim of the problem.
+struct View {
+  uintptr_t address = 0;
+  uintptr_t end = 0;   // of the storage
+  int64_t extent = 0;  // of a piece, along the spliced dim
+  Dims strides;
+};
+
+// Each is a header of the same name in kernels/.
+enum class Layout : uint8_t { kStrided, kImmediate, kSpliced, kPadded, kFolded };
+enum class Border : uint8_t { kConstant, kReflect, kReplicate, kCircular };
+
+struct Operand {
+  explicit Operand(DType dtype, Layout layout = Layout::kStrided) : dtype(dtype), layout(layout) {}
+
+  DType dtype;
+  Layout layout;
+  Border border = Border::kConstant;
+  std::array<std::byte, 16> bits = {};  // an immediate or a constant border, repeated to fill this
+  View view;
+  std::vector<View> pieces;  // in place of `view`, if spliced
+
+  std::span<View> views() {
+    if (layout == Layout::kSpliced) return pieces;
+    return {&view, layout == Layout::kImmediate ? 0u : 1u};
+  }
+  std::span<const View> views() const { return const_cast<Operand*>(this)->views(); }
+};
+
+// Dims are listed fastest first, and none is empty, except that a reduced one may be.
+struct Problem {
+  const Program* program;
+  PerDim<Dim> dims;
+  std::vector<Operand> operands;  // the program's inputs, then its outputs
+
+  int rank() const { return dims.size(); }
+  int64_t elements() const;
+  int dim_with(Role role) const;  // the first, or -1
+
+  std::span<const Operand> inputs() const {
+    return std::span(operands).first(program->inputs.size());
+  }
+  std::span<const Operand> outputs() const {
+    return std::span(operands).subspan(program->inputs.size());
+  }
+};
+
+// Keeps the dims of `order`, in that order.
+void reorder(Problem& problem, const Order& order);
+
+// Sorts the dims by the strides of `leader`, drops those of size 1 and merges neighbours that every
+// operand walks as one. At least one dim remains.
+void simplify(Problem& problem, const View& leader);
+
+// Restricts a problem to `size` steps of `dim` from `start`. Not for a spliced dim.
+void narrow(Problem& problem, int dim, int64_t start, int64_t size);
+
+// The bytes of the distinct elements of a strided operand.
+int64_t footprint(const Problem& problem, const Operand& operand);
+
+int largest_element(std::span<const Operand> operands);
+
+// Whether an index or an offset may reach 2^31.
+bool needs_wide_index(const Problem& problem);
+
+constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+
+}  // namespace singe

@@ -1,0 +1,159 @@
+#include <bit>
+
+#include "plan/operand.h"
+#include "plan/strategies.h"
+
+namespace singe {
+namespace {
+
+// Below this many packs a run, mending the broken ones costs more than going by elements.
+#define kShortRun knob(5, 4)
+// With a multiprocessor's 2048 threads, twice what it takes to cover the latency of memory.
+#define kBytesInFlight knob(6, 32)
+constexpr int kMaxUnroll = 8;
+constexpr int kMaxLanes = 16;  // a thread's elements that each need their own address or arithmetic
+constexpr int kMaxFanOut = 32;
+
+bool only_strided(const Problem& problem) {
+  return std::ranges::all_of(problem.operands, [](const Operand& operand) {
+    return operand.layout == Layout::kStrided || operand.layout == Layout::kImmediate;
+  });
+}
+
+// Takes out a dim that no input varies along, so that each value is read and computed once.
+FanOut take_fan_out(Problem& problem, int width) {
+  if (problem.outputs().size() > 1 || !only_strided(problem) || knob(7, 0)) return {};
+  const Operand& output = problem.outputs()[0];
+  const int64_t line = 128 / size_of(output.dtype);
+  for (int dim = 1; dim < problem.rank(); ++dim) {
+    const FanOut fan = {problem.dims[dim].size, output.view.strides[dim]};
+    const bool repeats = std::ranges::all_of(problem.inputs(), [&](const Operand& input) {
+      return input.layout == Layout::kImmediate || input.view.strides[dim] == 0;
+    });
+    if (!repeats || fan.copies > kMaxFanOut || fan.stride % width != 0 || fan.stride < line) continue;
+    problem.dims[dim].size = 1;
+    simplify(problem, output.view);
+    return fan;
+  }
+  return {};
+}
+
+// Stores must be aligned. Long rows get there by shifting, short ones by narrower packs.
+int fit_to_output(const Operand& output, const Runs& runs, int width) {
+  if (runs.stride != 1) return 1;
+  const auto can_shift = [&] {
+    return output.layout == Layout::kStrided && (runs.breaks == 0 || runs.length >= kShortRun * width);
+  };
+  while (width > 1 && !(runs.aligned(width) && runs.unbroken(width)) && !can_shift()) width /= 2;
+  return width;
+}
+
+// Where the outputs are far apart that read the same part of a large broadcast input, L2 has lost it
+// in between. Returns how many parts of the output should advance together instead.
+int64_t ways_for_reuse(const Problem& problem, const Target& target) {
+  if (!only_strided(problem)) return 1;
+  int64_t traffic = 0, ways = 1;
+  for (const Operand& operand : problem.operands) traffic += footprint(problem, operand);
+  for (const Operand& input : problem.inputs()) {
+    int64_t periods = 1;
+    for (int dim = problem.rank(); input.layout == Layout::kStrided && dim-- > 1;) {
+      periods *= problem.dims[dim].size;
+      const bool evicted = traffic / periods > target.l2_bytes / knob(8, 4);
+      if (input.view.strides[dim] == 0 && input.view.strides[dim - 1] != 0 && evicted) {
+        ways = std::max(ways, periods);
+      }
+    }
+  }
+  return ways;
+}
+
+struct Choices {
+  int width;
+  Walk walk;
+  std::vector<Access> access;  // for each operand
+};
+
+Choices choose_access(const Problem& problem, const Runs& anchor, int width) {
+  const bool shifted = width > 1 && !anchor.aligned(width);
+  bool breaks = problem.elements() % width != 0;
+  std::vector<Access> access;
+  access.reserve(problem.operands.size());
+  for (const Operand& input : problem.inputs()) {
+    const Runs runs = runs_of(problem, input);
+    const bool unbroken = runs.breaks == 0 || (!shifted && runs.unbroken(width));
+    const bool worthwhile = unbroken || runs.length >= kShortRun * width;
+    access.push_back(worthwhile ? access_for(input, runs, width, !shifted) : Access::kScattered);
+    if (access.back() == Access::kScattered && input.layout == Layout::kFolded && width > 1) {
+      return choose_access(problem, anchor, 1);
+    }
+    breaks |= access.back() != Access::kScattered && !unbroken;
+  }
+  for (const Operand& output : problem.outputs()) {
+    const Operand& first = problem.outputs()[0];
+    const bool aligned = &output == &first || is_congruent(output, first, width) ||
+                         (!shifted && runs_of(problem, output).aligned(width));
+    access.push_back(aligned ? Access::kAligned : Access::kScattered);
+  }
+  return {width, shifted ? Walk::kShifted : breaks ? Walk::kRagged : Walk::kEven, std::move(access)};
+}
+
+int choose_unroll(const Problem& problem, const Choices& choices, int64_t slots,
+                  const Target& target) {
+  int loaded = 0, most = kMaxUnroll;
+  const bool long_program = problem.program->nodes.size() > 16;
+  for (size_t slot = 0; slot < problem.inputs().size(); ++slot) {
+    const Operand& input = problem.operands[slot];
+    const Access access = choices.access[slot];
+    if (input.layout == Layout::kImmediate || access == Access::kBroadcast) continue;
+    loaded += choices.width * size_of(input.dtype);
+    if (access == Access::kScattered || long_program) most = std::min(most, kMaxLanes / choices.width);
+    if (input.layout == Layout::kFolded) most = 1;
+  }
+  if (problem.program->nodes.size() > 128) most = 1;
+  const int unroll = std::bit_floor(unsigned(std::clamp(kBytesInFlight / std::max(loaded, 4), 1, most)));
+  // A small problem waits on latency alone, and does best spread over all multiprocessors.
+  return slots < int64_t(target.multiprocessors) * knob(9, 2048) ? 1 : unroll;
+}
+
+}  // namespace
+
+Launch plan_stream(Problem& problem, const Target& target) {
+  Launch launch("stream", *problem.program, needs_wide_index(problem));
+  const int widest = widest_pack(*problem.program, problem.operands);
+  const FanOut fan = take_fan_out(problem, widest);
+  const Runs anchor = runs_of(problem, problem.outputs()[0]);
+  const Choices choices =
+      choose_access(problem, anchor, fit_to_output(problem.outputs()[0], anchor, widest));
+  const int width = launch.width = choices.width;
+
+  const bool shifted = choices.walk == Walk::kShifted;
+  const int64_t row_length = shifted ? anchor.length : problem.elements();
+  const int64_t slots_per_row = divide_up(row_length + (shifted ? width - 1 : 0), width);
+  const int64_t slots = problem.elements() / row_length * slots_per_row;
+  const int unroll = choose_unroll(problem, choices, slots, target);
+  const int64_t ways = ways_for_reuse(problem, target);
+  const int64_t blocks_per_way = divide_up(slots, ways * unroll * kThreads);
+  launch.blocks = ways * blocks_per_way;
+  launch.pack_bytes = width * largest_element(problem.operands);
+  launch.resident_blocks = knob(10, 0);
+  if (choices.walk != Walk::kEven) {
+    launch.shared_bytes = kThreads * unroll * (launch.wide_index ? 8 : 4);
+  }
+
+  launch.put_index(slots);
+  launch.put_index(row_length);
+  launch.put_divider(slots_per_row);
+  launch.put_divider(ways);
+  launch.put_index(blocks_per_way);
+  launch.spell("Stream<Program, ", name_of(choices.walk), ", ", width, ", ", unroll, ", List<");
+  const int inputs = problem.inputs().size();
+  for (int slot = 0; slot < inputs; ++slot) add_input(launch, problem, slot, choices.access[slot]);
+  launch.spell(">, List<");
+  for (int slot = 0; slot < std::ssize(problem.outputs()); ++slot) {
+    add_output(launch, problem, slot, choices.access[inputs + slot], fan);
+  }
+  launch.spell(">>");
+  return launch;
+}
+
+}  // namespace singe

@@ -1,0 +1,213 @@
+#include <bit>
+
+#include "plan/box.h"
+#include "plan/operand.h"
+#include "plan/strategies.h"
+
+namespace singe {
+namespace {
+
+#define kTileBytes knob(14, 16 << 10)
+// A smaller problem lives in L2, and waits for a tile's barrier longer than for scattered reads.
+#define kSmallestTiled knob(15, 1 << 16)
+constexpr int kBankRow = 128;
+
+// A problem with its dims in the three groups of kernels/tile.cuh.
+struct Tiling {
+  Problem problem;
+  Dims box;
+  int run_rank = 1, box_rank = 1;
+  int64_t run_scale = 1, rows = 1;
+
+  Tiling(const Problem& whole, int64_t volume) : problem(whole) {
+    const Dims extents = choose_box(whole, volume);
+    while (run_rank < whole.rank() && run_continues(extents, run_rank)) {
+      run_scale *= extents[run_rank++ - 1];
+    }
+    const auto group = [&](int dim) { return dim < run_rank ? 0 : extents[dim] > 1 ? 1 : 2; };
+    const Order order = order_by(whole.rank(), group);
+    reorder(problem, order);
+    for (const int dim : order) box.push_back(extents[dim]);
+    for (box_rank = run_rank; box_rank < box.size() && box[box_rank] > 1;) rows *= box[box_rank++];
+  }
+
+  int64_t row_length() const { return run_scale * box[run_rank - 1]; }
+  int64_t tiles(int dim) const { return divide_up(problem.dims[dim].size, box[dim]); }
+  int64_t last_extent(int dim) const { return problem.dims[dim].size - (tiles(dim) - 1) * box[dim]; }
+
+  // The bitwise or of the addresses, in elements, at which rows of `output` start.
+  uint64_t row_starts(const Operand& output) const {
+    uint64_t mask = output.view.address / size_of(output.dtype);
+    if (tiles(run_rank - 1) > 1) mask |= row_length();
+    for (int dim = run_rank; dim < problem.rank(); ++dim) mask |= output.view.strides[dim];
+    return mask;
+  }
+
+ private:
+  bool run_continues(const Dims& extents, int dim) const {
+    const int64_t size = problem.dims[dim - 1].size;
+    return extents[dim - 1] == size && extents[dim] > 1 &&
+           std::ranges::all_of(problem.outputs(), [&](const Operand& output) {
+             return output.view.strides[dim] == output.view.strides[dim - 1] * size;
+           });
+  }
+};
+
+// Where an input's part of a tile lies in shared memory.
+struct Staging {
+  Dims shared_strides;                           // in bytes, for each dim
+  Dims run_counts, global_pitch, shared_pitch;  // of the dims that number its runs
+  int64_t run_bytes, granules_per_run, bytes;
+
+  Staging(const Tiling& tiling, const Operand& input) : shared_strides(tiling.problem.rank(), 0) {
+    const int size = size_of(input.dtype);
+    uint64_t starts = input.view.address;
+    Order outer;
+    run_bytes = size;
+    for (const int dim : memory_order(tiling.problem, input)) {
+      const int64_t extent = tiling.box[dim], stride = input.view.strides[dim] * size;
+      const bool in_run = outer.empty() && stride <= run_bytes + kGranule;
+      if (tiling.tiles(dim) > 1) starts |= stride * extent;
+      if (extent > 1 && !in_run) starts |= stride, outer.push_back(dim);
+      if (extent > 1 && in_run) run_bytes += (extent - 1) * (shared_strides[dim] = stride);
+    }
+    // Runs that may start inside a granule need room for one more, and must not share any.
+    const int64_t slack = starts % kGranule == 0 ? 0 : kGranule - 1;
+    granules_per_run = divide_up(run_bytes + slack, kGranule);
+    bytes = run_bytes + slack;
+    for (const int dim : outer) {
+      const int64_t stride = input.view.strides[dim];
+      const int64_t pitch = bytes + (uint64_t(stride * size - bytes) % kGranule);
+      global_pitch.push_back(stride);
+      shared_pitch.push_back(shared_strides[dim] = pitch);
+      run_counts.push_back(tiling.box[dim]);
+      bytes = pitch * tiling.box[dim];
+    }
+    bytes = round_up(bytes + slack, kBankRow);
+    if (run_counts.empty()) run_counts = Dims(1, 1), global_pitch = shared_pitch = Dims(1, 0);
+  }
+};
+
+// Returns the shared memory that the input takes.
+int64_t add_staged(Launch& launch, const Tiling& tiling, int slot) {
+  const Operand& input = tiling.problem.operands[slot];
+  const std::string_view type = traits(input.dtype).device_type;
+  if (slot > 0) launch.spell(", ");
+  if (input.layout == Layout::kImmediate) {
+    launch.spell("Unstaged<", slot, ", ", type, ">");
+    launch.put_bits(input.bits);
+    return 0;
+  }
+  const Staging staging(tiling, input);
+  Merged columns;
+  for (int dim = 0; dim < tiling.run_rank; ++dim) {
+    columns.append(tiling.box[dim], staging.shared_strides[dim]);
+  }
+
+  // Threads side by side read `step` bytes apart. If 2^k divides it, bits k to k + 2 of the address
+  // tell eight of them apart, and those above the bank row must come down into it.
+  int64_t step = 0;
+  for (int64_t dim = 0, column = launch.width; dim < columns.sizes.size(); ++dim) {
+    step += column % columns.sizes[dim] * columns.strides[dim];
+    column /= columns.sizes[dim];
+  }
+  const int k = step == 0 || knob(16, 0) ? 0 : std::countr_zero(uint64_t(step));
+  const int swizzle_mask = ((1 << std::min(k, 7)) - 1) & (kBankRow - kGranule);
+
+  launch.spell("Staged<", slot, ", ", type, ", ", tiling.problem.rank(), ", ", tiling.run_rank, ", ",
+               columns.sizes.size(), ", ", staging.run_counts.size(), swizzle_mask ? ", true>" : ", false>");
+  launch.put(input.view.address);
+  launch.put(input.view.end);
+  for (const int64_t stride : input.view.strides) launch.put_index(stride);
+  launch.put_offsets(staging.run_counts, staging.global_pitch);
+  launch.put_offsets(staging.run_counts, staging.shared_pitch, true);
+  launch.put_offsets(columns.sizes, columns.strides, true);
+  for (const int64_t stride : staging.shared_strides) launch.put_index(stride, true);
+  int64_t granules = staging.granules_per_run;
+  for (const int64_t count : staging.run_counts) granules *= count;
+  for (const int64_t field : {int64_t(launch.shared_bytes), staging.run_bytes, granules}) {
+    launch.put_index(field, true);
+  }
+  launch.put_divider(staging.granules_per_run, true);
+  launch.put_index(std::max(k, 7) - 4, true);
+  launch.put_index(swizzle_mask, true);
+  launch.align(8);
+  return staging.bytes;
+}
+
+void add_tile_output(Launch& launch, const Tiling& tiling, int slot, Walk walk) {
+  const Operand &output = tiling.problem.outputs()[slot], &anchor = tiling.problem.outputs()[0];
+  const bool dense = output.view.strides[0] == 1;
+  const bool aligned = walk == Walk::kShifted ? is_congruent(output, anchor, launch.width)
+                                              : tiling.row_starts(output) % launch.width == 0;
+  launch.spell(slot > 0 ? ", " : "", "TileOutput<", slot, ", ", traits(output.dtype).device_type, ", ",
+               tiling.problem.rank(), ", ",
+               name_of(dense && aligned ? Access::kAligned : Access::kScattered), ">");
+  launch.put(output.view.address);
+  for (const int64_t stride : output.view.strides) launch.put_index(stride);
+  launch.align(8);
+}
+
+std::optional<Launch> plan_tiling(const Tiling& tiling) {
+  const Problem& problem = tiling.problem;
+  const Operand& anchor = problem.outputs()[0];
+  Launch launch("tile", *problem.program, needs_wide_index(problem));
+  const uint64_t starts = tiling.row_starts(anchor);
+  const uint64_t lengths =
+      tiling.row_length() | tiling.run_scale * tiling.last_extent(tiling.run_rank - 1);
+  int width = anchor.view.strides[0] == 1 ? widest_pack(*problem.program, problem.operands) : 1;
+  width = std::min(width, knob(17, 16));
+  while (width > 1 && (starts | lengths) % width != 0 && tiling.row_length() < 4 * width) width /= 2;
+  const Walk walk = starts % width ? Walk::kShifted : lengths % width ? Walk::kRagged : Walk::kEven;
+  launch.width = width;
+  launch.pack_bytes = width * largest_element(problem.operands);
+  launch.resident_blocks = knob(10, 0);
+
+  launch.blocks = 1;
+  for (int dim = 0; dim < problem.rank(); ++dim) {
+    launch.blocks *= tiling.tiles(dim);
+    launch.put_divider(tiling.tiles(dim), true);
+    launch.put_divider(tiling.box[dim], true);
+    launch.put_index(tiling.last_extent(dim), true);
+  }
+  launch.put_index(tiling.rows, true);
+  launch.put_index(tiling.run_scale, true);
+  launch.put_divider(tiling.row_length() / width, true);
+
+  launch.spell("Tile<Program, ", name_of(walk), ", ", width, ", ", tiling.run_rank, ", ",
+               tiling.box_rank, ", ", problem.rank(), ", List<");
+  for (int slot = 0; slot < std::ssize(problem.inputs()); ++slot) {
+    const int64_t bytes = add_staged(launch, tiling, slot);
+    if (launch.shared_bytes + bytes > kMaxSharedBytes) return std::nullopt;
+    launch.shared_bytes += bytes;
+  }
+  launch.spell(">, List<");
+  for (int slot = 0; slot < std::ssize(problem.outputs()); ++slot) {
+    add_tile_output(launch, tiling, slot, walk);
+  }
+  launch.spell(">>");
+  return launch;
+}
+
+}  // namespace
+
+bool wants_tiles(const Problem& problem) {
+  if (problem.rank() == 1 || problem.elements() * largest_element(problem.operands) < kSmallestTiled) {
+    return false;
+  }
+  return std::ranges::any_of(problem.inputs(),
+                             [&](const Operand& input) { return is_transposed(problem, input); });
+}
+
+std::optional<Launch> plan_tiles(const Problem& problem, const Target& target) {
+  int64_t volume = kTileBytes / largest_element(problem.operands);
+  // Enough tiles to go round, while each still gives its threads a pack.
+  const int64_t least = int64_t(kThreads) * kPackBytes / largest_element(problem.operands);
+  while (volume > least && problem.elements() < volume * target.multiprocessors * 4) volume /= 2;
+  for (; volume >= kThreads; volume /= 2) {
+    if (std::optional<Launch> launch = plan_tiling(Tiling(problem, volume))) return launch;
+  }
+  return std::nullopt;
+}
+
+}  // namespace singe

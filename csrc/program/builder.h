@@ -1,0 +1,71 @@
+// Builds a program from operations written as in torch: it applies the promotion rules, makes
+// every conversion explicit and merges repeated work.
+#pragma once
+
+#include <initializer_list>
+#include <map>
+
+#include "program/program.h"
+
+namespace singe {
+
+class Builder;
+
+struct Value {
+  Builder* builder;
+  NodeId node;
+  // The dtype that torch would give it. The node of a computed half is float32, not yet rounded.
+  DType dtype;
+  Kind kind;
+};
+
+class Builder {
+ public:
+  explicit Builder(DType default_float = DType::F32) : default_float_(default_float) {}
+
+  Value input(ProgramInput input);
+  Value real(double number);
+  Value integer(int64_t number);
+  Value boolean(bool truth);
+
+  Value cast(Value value, DType dtype);
+  Value apply(Op op, std::span<const Value> arguments);
+  Value apply(Op op, std::initializer_list<Value> arguments) {
+    return apply(op, std::span(arguments.begin(), arguments.size()));
+  }
+
+  // As torch.result_type.
+  DType common_dtype(std::span<const Value> values) const;
+  DType floating(DType dtype) const { return is_in(dtype, kIntegral) ? default_float_ : dtype; }
+
+  // `value` as an argument of an operation that runs in `dtype`.
+  Value promoted(Value value, DType dtype, Numbers numbers = Numbers::Rounded);
+
+  // Copies a program in, reading `inputs`, and returns the value of each of its nodes.
+  std::vector<Value> replay(const Program& program, std::span<const Value> inputs);
+
+  void output(Value value);
+  void reduce(Combiner combiner, Value value, DType result, double order = 0);
+
+  size_t size() const { return program_.nodes.size(); }
+  const Program& finish() { return intern(std::move(program_)); }
+
+ private:
+  NodeId emit(const Node& node);
+  NodeId convert(NodeId node, DType dtype);
+  Value choose(Value condition, Value a, Value b);
+
+  DType default_float_;
+  Program program_;
+  std::map<Node, NodeId> emitted_;
+};
+
+// Throws Unsupported unless `dtype` is in one of the categories.
+void require_category(std::string_view operation, DType dtype, int categories);
+
+template <class... Values>
+Value apply(Op op, Value first, Values... rest) {
+  return first.builder->apply(op, {first, rest...});
+}
+
+}  // namespace singe

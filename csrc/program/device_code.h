@@ -1,0 +1,11 @@
+#pragma once
+
+#include "program/program.h"
+
+namespace singe {
+
+// The CUDA C++ of a program: `struct Program` with `run(inputs..., outputs&...)`. It is made of
+// names from the tables and of numbers, never of a caller's text.
+std::string device_code(const Program& program);
+
+}  // namespace singe

@@ -1,0 +1,38 @@
+// Kernels by identity: from memory, or else from disk, or else compiled.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <string>
+#include <string_view>
+
+#include "runtime/driver.h"
+
+namespace singe {
+
+class Kernel {
+ public:
+  // The one kernel of this identity, which need only be unique within the process. Looking it up is
+  // cheap: the source is not made until it is needed.
+  static Kernel& find(std::string_view identity);
+
+  bool is_loaded() const { return handle_.load(std::memory_order_acquire) != nullptr; }
+  KernelHandle handle() const { return handle_.load(std::memory_order_acquire); }
+
+  // Threads that want the same kernel wait for one compile; different kernels compile at once.
+  void build(const std::string& source, int architecture);
+  void load(const Gpu& gpu, const std::string& source, const std::string& name);
+
+ private:
+  std::mutex mutex_;
+  std::string image_;
+  std::atomic<KernelHandle> handle_ = nullptr;
+};
+
+struct KernelCounts {
+  std::atomic<int64_t> compiled = 0, loaded_from_disk = 0;
+};
+
+KernelCounts& kernel_counts();
+
+}  // namespace singe

@@ -1,0 +1,127 @@
+// The host twin of csrc/kernels/intrinsics.cuh, and of the math functions that NVRTC builds in.
+#pragma once
+
+#include "base.cuh"
+#include "machine.h"
+
+#define SINGE_FN inline
+#define SINGE_OUTLINED inline
+#define SINGE_KERNEL(name, Kernel, min_blocks)                 \
+  extern "C" const unsigned emulated_threads = singe::kThreads; \
+  extern "C" void emulated_kernel(const void* parameters) {    \
+    Kernel kernel;                                             \
+    memcpy(&kernel, parameters, sizeof kernel);                \
+    kernel.run();                                              \
+  }
+
+#define memcpy __builtin_memcpy
+
+#define SINGE_MATH(name, parameters, arguments)                          \
+  template <class T>                                                     \
+  T name parameters {                                                    \
+    if constexpr (sizeof(T) == 4) return __builtin_##name##f arguments;  \
+    return __builtin_##name arguments;                                   \
+  }
+#define SINGE_MATH1(name) SINGE_MATH(name, (T x), (x))
+#define SINGE_MATH2(name) SINGE_MATH(name, (T x, T y), (x, y))
+// clang-format off
+SINGE_MATH1(fabs) SINGE_MATH1(floor) SINGE_MATH1(ceil) SINGE_MATH1(trunc) SINGE_MATH1(rint)
+SINGE_MATH1(sqrt) SINGE_MATH1(cbrt) SINGE_MATH1(exp) SINGE_MATH1(expm1) SINGE_MATH1(log)
+SINGE_MATH1(log1p) SINGE_MATH1(sin) SINGE_MATH1(cos) SINGE_MATH1(tanh) SINGE_MATH1(erf)
+SINGE_MATH2(pow) SINGE_MATH2(hypot) SINGE_MATH2(atan2) SINGE_MATH2(fmod) SINGE_MATH2(fmax)
+SINGE_MATH2(fmin) SINGE_MATH2(copysign) SINGE_MATH(fma, (T x, T y, T z), (x, y, z))
+template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
+// clang-format on
+
+namespace singe {
+
+inline u32 thread_index() { return emulated_thread(); }
+inline u32 block_index() { return emulated_block(); }
+inline void sync_block() { emulated_exchange(0, true); }
+inline void sync_warp() { emulated_exchange(0, false); }
+inline void wait_for_previous_kernel() { emulated_wait_for_previous_kernel(); }
+
+inline bool any_in_block(bool vote) {
+  const u32* votes = emulated_exchange(vote, true);
+  for (u32 thread = 0; thread < kThreads; ++thread) vote |= votes[thread];
+  return vote;
+}
+
+inline u32 ballot(bool vote) {
+  const u32* votes = emulated_exchange(vote, false);
+  u32 mask = 0;
+  for (u32 lane = 0; lane < kWarpSize; ++lane) mask |= votes[lane] << lane;
+  return mask;
+}
+
+inline u32 shuffle_xor(u32 word, u32 lane_mask) {
+  return emulated_exchange(word, false)[(thread_index() ^ lane_mask) % kWarpSize];
+}
+
+template <int kBytes>
+Words<kBytes> load_global(const void* from) {
+  Words<kBytes> words;
+  emulated_load(&words, from, kBytes, kBytes);
+  return words;
+}
+
+template <int kBytes>
+void store_global(void* to, Words<kBytes> words) {
+  emulated_store(to, &words, kBytes);
+}
+
+template <int kBytes>
+Words<kBytes> load_shared(u32 offset) {
+  Words<kBytes> words;
+  emulated_load_shared(&words, offset, kBytes);
+  return words;
+}
+
+template <int kBytes>
+void store_shared(u32 offset, Words<kBytes> words) {
+  emulated_store_shared(offset, &words, kBytes);
+}
+
+inline void stage_async(u32 offset, const void* from, u32 bytes) { emulated_stage(offset, from, bytes); }
+inline void wait_for_staging() { emulated_wait_for_staging(); }
+
+template <class T>
+const T* through_l1(const T* parameter) {
+  return parameter;
+}
+
+// Fibers switch only at barriers, so every access is atomic.
+inline u64 atomic_load(const u64* word) {
+  u64 value;
+  emulated_load(&value, word, 8, 8);
+  return value;
+}
+
+inline void atomic_replace(u64* word, u64 expected, u64 value) {
+  if (atomic_load(word) == expected) emulated_store(word, &value, 8);
+}
+
+inline u64 atomic_increment(u64* word) {
+  const u64 before = atomic_load(word);
+  atomic_replace(word, before, before + 1);
+  return before;
+}
+
+inline u32 count_bits(u32 word) { return __builtin_popcount(word); }
+inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
+inline u64 multiply_high(u64 a, u64 b) { return static_cast<unsigned __int128>(a) * b >> 64; }
+inline u32 funnel_shift(u32 low, u32 high, u32 shift) { return (u64(high) << 32 | low) >> shift % 32; }
+
+inline f32 half_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+inline u16 float_to_half(f32 value) { return __builtin_bit_cast(u16, _Float16(value)); }
+
+inline u16 float_to_bfloat(f32 value) {
+  const u32 bits = __builtin_bit_cast(u32, value);
+  const u32 kept = bits >> 16, dropped = bits & 0xffff;
+  return value != value ? 0x7fff : kept + (dropped > 0x8000 || (dropped == 0x8000 && kept % 2));
+}
+
+inline f32 max_or_nan(f32 a, f32 b) { return a != a || b != b ? a + b : a == b && a == 0 ? a + b : fmax(a, b); }
+inline f32 exp2_term(f32 x) { return x < -126 ? 0 : __builtin_exp2f(x); }
+
+}  // namespace singe
