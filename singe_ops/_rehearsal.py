@@ -1,0 +1,93 @@
+"""Runs singe ops on meta twins of their tensors, so that nothing real is read or written."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+# Torch's allocators align to this, and no kernel cares about more.
+_ALIGNMENT = 64
+
+
+class Rehearsal(TorchFunctionMode):
+    """While active, swaps the tensors of each singe op for twins, and keeps the call for `replay`.
+
+    Swapping at the op, and not in the caller's arguments, also covers the tensors that a fused
+    function captures.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[Callable[[], object]] = []
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", "")
+        if not name.startswith("singe::"):
+            return func(*args, **kwargs)
+        tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        twins = _twins_of(tensors, name.partition(".")[0])
+        args, kwargs = pytree.tree_map_only(Tensor, lambda real: twins[id(real)], (args, kwargs))
+        self._calls.append(functools.partial(func, *args, **kwargs))
+        return self._calls[-1]()
+
+    def replay(self) -> None:
+        with torch.inference_mode():
+            for call in self._calls:
+                call()
+
+
+def _twins_of(tensors: list[Tensor], op: str) -> dict[int, Tensor]:
+    def is_host_scalar(tensor: Tensor) -> bool:
+        return tensor.is_cpu and tensor.dim() == 0
+
+    placed = [tensor.device for tensor in tensors if not is_host_scalar(tensor)]
+    # Meta tensors stand for any device, and a rehearsed op's results are meta.
+    devices = list(dict.fromkeys(device for device in placed if device.type != "meta"))
+    if len(devices) > 1:
+        raise RuntimeError(
+            f"{op}: expected all tensors on one device, but got {devices[0]} and {devices[1]}"
+        )
+    # Beside a GPU's tensors, a host scalar is a kernel parameter, and the op must see it as one.
+    on_gpu = any(device.type != "cpu" for device in placed)
+    storages: dict[int, torch.UntypedStorage] = {}
+    return {
+        id(tensor): tensor.clone() if on_gpu and is_host_scalar(tensor) else _twin(tensor, storages)
+        for tensor in tensors
+    }
+
+
+def _twin(tensor: Tensor, storages: dict[int, torch.UntypedStorage]) -> Tensor:
+    """A meta tensor that the planner, and the checks before it, cannot tell from `tensor`."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        return tensor  # for the op to refuse
+    storage = tensor.untyped_storage()
+    # Memory from NumPy or DLPack may start anywhere. The twin shows that in its offset.
+    skew = 0 if tensor.is_meta else storage.data_ptr() % _ALIGNMENT
+    shared = storages.setdefault(
+        storage._cdata, torch.UntypedStorage(skew + storage.nbytes(), device="meta")
+    )
+    offset = tensor.storage_offset() + skew // tensor.element_size()
+    with torch.inference_mode(tensor.is_inference()):
+        twin = torch.empty(0, dtype=tensor.dtype, device="meta")
+        twin.set_(shared, offset, tensor.shape, tensor.stride())
+        torch._C._set_conj(twin, tensor.is_conj())
+        torch._C._set_neg(twin, tensor.is_neg())
+        if tensor.requires_grad and not tensor.is_leaf:
+            return _Computed.apply(twin, torch.empty(0, requires_grad=True))
+        return twin.requires_grad_(tensor.requires_grad)
+
+
+class _Computed(torch.autograd.Function):
+    """Gives a tensor a history, since autograd lets such a one be updated in place, but no leaf."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, leaf: Tensor) -> Tensor:
+        ctx.mark_dirty(tensor)
+        return tensor
