@@ -35,6 +35,7 @@ from singe_ops._elementwise import (
     where,
     xlogy,
 )
+from singe_ops._fuse import fuse
 from singe_ops._movement import (
     concat,
     copy_,
@@ -88,6 +89,7 @@ __all__ = [
     "eq",
     "fma",
     "fmod",
+    "fuse",
     "ge",
     "gt",
     "hypot",

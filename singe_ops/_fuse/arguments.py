@@ -1,0 +1,102 @@
+"""Takes a function's arguments and results apart into leaves, and puts them together again."""
+
+import numbers
+import operator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+# The shape of a result: None for a leaf, or a container's type and the layouts of its items.
+Layout: TypeAlias = "tuple[type, tuple[Layout, ...]] | None"
+
+# A trace is made for each value of these.
+OPTIONS = (type(None), bool, str, torch.dtype, torch.device)
+INTEGERS = (numbers.Integral, torch.SymInt)
+REALS = (numbers.Real, torch.SymFloat)
+
+
+def flatten(values: Iterable[Any], leaves: list[Any]) -> tuple[Hashable, ...]:
+    """Returns the signature of `values`, and appends their tensors, numbers and other objects."""
+    signature: list[Hashable] = []
+    for value in values:
+        kind = type(value)
+        if kind is float or kind is int:
+            signature.append(kind)
+            leaves.append(value)
+        elif kind is Tensor or isinstance(value, Tensor):
+            signature.append((value.dtype, value.ndim))
+            leaves.append(value)
+        elif isinstance(value, OPTIONS):
+            signature.append(value)
+        elif isinstance(value, (tuple, list)):
+            signature.append((kind, flatten(value, leaves)))
+        elif isinstance(value, dict):
+            signature.append((kind, tuple(value), flatten(value.values(), leaves)))
+        else:
+            signature.append(number_type(value) or kind)
+            leaves.append(plain_number(value))
+    return tuple(signature)
+
+
+def substitute(value: Any, leaves: Iterator[Any]) -> Any:
+    """`value`, with the next of `leaves` in the place of each leaf that `flatten` finds."""
+    if isinstance(value, OPTIONS):
+        return value
+    if isinstance(value, (tuple, list)):
+        return container(type(value), [substitute(item, leaves) for item in value])
+    if isinstance(value, dict):
+        return {key: substitute(item, leaves) for key, item in value.items()}
+    return next(leaves)
+
+
+def layout_of(result: Any, leaves: list[Any]) -> Layout:
+    """Returns the layout of `result`, and appends its leaves, a dict's keys among them."""
+    if isinstance(result, dict):
+        return dict, tuple(layout_of(pair, leaves) for pair in result.items())
+    if isinstance(result, (tuple, list)):
+        return type(result), tuple(layout_of(item, leaves) for item in result)
+    leaves.append(result)
+    return None
+
+
+def assemble(layout: Layout, leaves: Iterator[Any]) -> Any:
+    """The inverse of `layout_of`."""
+    if layout is None:
+        return next(leaves)
+    kind, parts = layout
+    items = [next(leaves) if part is None else assemble(part, leaves) for part in parts]
+    return container(kind, items)
+
+
+def assembler(layout: Layout) -> Callable[[Sequence[Any]], Any]:
+    """`assemble` for one layout, without a Python call for the usual ones."""
+    if layout is None:
+        return operator.itemgetter(0)
+    kind, parts = layout
+    if kind in (tuple, list) and not any(parts):
+        return kind
+    return lambda leaves: assemble(layout, iter(leaves))
+
+
+def container(kind: Any, items: list[Any]) -> Any:
+    """A tuple, named tuple, list or dict of `items`, which for a dict are pairs."""
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
+
+
+def number_type(value: object) -> type | None:
+    """Which of Python's numbers `value` is, counting NumPy's and torch's symbolic ones."""
+    if isinstance(value, bool):
+        return bool
+    if isinstance(value, INTEGERS):
+        return int
+    if isinstance(value, REALS):
+        return float
+    return complex if isinstance(value, numbers.Complex) else None
+
+
+def plain_number(value: Any) -> Any:
+    """Python's number for one of NumPy's or an enum's. Anything else is returned as it is."""
+    kind = number_type(value)
+    return kind(value) if kind and isinstance(value, numbers.Complex) else value

@@ -1,0 +1,96 @@
+"""`fuse`, and the traces that a fused function keeps."""
+
+import functools
+import os
+import types
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from singe_ops._fuse.arguments import flatten
+from singe_ops._fuse.errors import refuse
+from singe_ops._fuse.numbers import with_deferred_math
+from singe_ops._fuse.trace import Aliases, Trace
+from singe_ops._fuse.tracer import activity, trace_call
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+# One signature has several traces if the function branches on numbers, or what it captures changes.
+_MAX_TRACES = 32
+
+# A compiled graph can refer to a function only by a constant.
+traces_by_name: "weakref.WeakValueDictionary[str, Traces]" = weakref.WeakValueDictionary()
+
+
+class Traces:
+    """The traces of one function. Threads may race to add one: at worst it is made twice."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.name = os.urandom(16).hex()
+        self._by_signature: dict[Hashable, tuple[Trace, ...]] = {}
+        traces_by_name[self.name] = self
+
+    def select(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Trace, list[Any]]:
+        """The trace that fits a call, and the slots of its host program."""
+        leaves: list[Any] = []
+        signature: Hashable = (flatten(args, leaves), torch.get_default_dtype())
+        if kwargs:
+            signature = (signature, flatten([kwargs], leaves))
+        trace, slots = self._find(signature, (args, kwargs), leaves, ())
+        if trace.updated and (aliases := trace.aliases(slots)):
+            return self._find((signature, aliases), (args, kwargs), leaves, aliases)
+        return trace, slots
+
+    def _find(
+        self,
+        signature: Hashable,
+        arguments: tuple[tuple[Any, ...], dict[str, Any]],
+        leaves: list[Any],
+        aliases: Aliases,
+    ) -> tuple[Trace, list[Any]]:
+        known = self._by_signature.get(signature, ())
+        for trace in known:
+            if (slots := trace.host.run(leaves)) is not None:
+                return trace, slots
+        usual_constants = known[0].constants if known else None
+        trace = trace_call(self.function, arguments, leaves, aliases, usual_constants)
+        if (slots := trace.host.run(leaves)) is None:
+            refuse("the function changes a value that it reads, which only tracing would repeat")
+        self._by_signature[signature] = (trace, *known[: _MAX_TRACES - 1])
+        return trace, slots
+
+
+def fuse(fn: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Turns `fn`, an elementwise function of tensors and numbers, into one kernel.
+
+    `fn` is written in ordinary torch. It may have many inputs and outputs, update inputs in place,
+    and end in a reduction. It is traced once for each combination of dtypes and ranks; sizes and
+    number arguments are run-time parameters. Its backward pass is fused too.
+
+    `singe_ops.plan(fused, *args)` shows the program and its CUDA source.
+    """
+    if is_dynamo_compiling():
+        return fn  # made inside the compiled region, which will fuse it
+    if not callable(fn):
+        raise TypeError(f"singe_ops.fuse: expected a function, but got {type(fn).__name__}")
+    traces = Traces(fn)
+
+    def fused(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            from singe_ops._fuse import dynamo
+
+            return dynamo.call(traces.name, fn, args, kwargs)
+        if activity.is_tracing:
+            return with_deferred_math(fn)(*args, **kwargs)
+        trace, slots = traces.select(args, kwargs)
+        return trace.assemble(trace.run(slots))
+
+    # Dynamo counts recompilations by code object, so each fused function gets its own.
+    code = fused.__code__.replace(co_name=getattr(fn, "__name__", "fused"))
+    own = types.FunctionType(code, globals(), closure=fused.__closure__)
+    return functools.update_wrapper(own, fn, updated=())

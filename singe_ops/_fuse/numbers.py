@@ -1,0 +1,138 @@
+"""The stand-in for a number while a function is traced."""
+
+import dis
+import functools
+import math
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+from singe_ops._fuse.arguments import number_type, plain_number
+from singe_ops._fuse.host import Host, unary
+
+
+class Number:
+    """A slot of the host program. Arithmetic on it adds steps there.
+
+    Where Python needs the value itself, for a branch or a loop, the trace comes to assume it.
+    """
+
+    def __init__(self, host: Host, slot: int) -> None:
+        self.host = host
+        self.slot = slot
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(lr, float)` answers as it does without tracing."""
+        return type(self.host.values[self.slot])
+
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> Any:
+        """Makes torch's argument parser accept a Number. The tracer's mode takes the call."""
+        return NotImplemented
+
+    def map(self, function: Callable[[Any], Any]) -> "Number":
+        return Number(self.host, self.host.apply(unary, self.slot, function))
+
+    def pin(self) -> Any:
+        return self.host.pin(self.slot)
+
+    def __bool__(self) -> bool:
+        return bool(self.map(bool).pin())
+
+    def __int__(self) -> int:
+        return int(self.map(int).pin())
+
+    def __index__(self) -> int:
+        return operator.index(self.pin())
+
+    def __float__(self) -> float:
+        return float(self.pin())
+
+    def __round__(self, digits: int | None = None) -> "Number":
+        return Number(self.host, self.host.apply(round, self.slot, digits))
+
+    def __hash__(self) -> int:
+        return hash(self.pin())
+
+    def __repr__(self) -> str:
+        return repr(self.pin())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.pin(), spec)
+
+
+def pinned(value: Any) -> Any:
+    """`value`, or a list of values, with each Number replaced by what it stands for."""
+    if isinstance(value, (tuple, list)):
+        return [pinned(item) for item in value]
+    return value.pin() if isinstance(value, Number) else value
+
+
+def combine(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    """`function(a, b)` on the host, where at least one of them is a Number."""
+    if not number_type(a) or not number_type(b):
+        return NotImplemented
+    host = (a if isinstance(a, Number) else b).host
+    slots = [x.slot if isinstance(x, Number) else host.constant(plain_number(x)) for x in (a, b)]
+    if function is operator.pow and isinstance(a, int) and isinstance(b, int):
+        bool(b < 0)  # decides whether the power is an int or a float
+    return Number(host, host.compute(function, *slots))
+
+
+def _define_operators() -> None:
+    def define(name: str, method: object) -> None:
+        setattr(Number, f"__{name}__", method)
+
+    arithmetic = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+    bitwise = ("and", "or", "xor", "lshift", "rshift")
+    for name in (*arithmetic, *bitwise, "eq", "ne", "lt", "le", "gt", "ge"):
+        function = getattr(operator, f"__{name}__")
+        define(name, lambda self, other, function=function: combine(function, self, other))
+        if name in arithmetic + bitwise:
+            define(f"r{name}", lambda self, other, f=function: combine(f, other, self))
+    for module, names in ((operator, "neg pos abs invert"), (math, "floor ceil trunc")):
+        for name in names.split():
+            define(name, functools.partialmethod(Number.map, getattr(module, name)))
+
+
+_define_operators()
+
+
+def _deferring(function: Callable[..., Any]) -> Callable[..., Any]:
+    def deferred(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) > 2 or not any(isinstance(arg, Number) for arg in args):
+            return function(*args, **kwargs)
+        if not all(map(number_type, args)):
+            return function(*args)
+        return args[0].map(function) if len(args) == 1 else combine(function, *args)
+
+    return deferred
+
+
+_MATH = {name: value for name, value in vars(math).items() if name not in ("frexp", "modf")}
+_DEFERRED = {id(value): _deferring(value) for value in _MATH.values() if callable(value)}
+_DEFERRED[id(math)] = types.SimpleNamespace(  # type: ignore[assignment]
+    **{name: _DEFERRED.get(id(value), value) for name, value in vars(math).items()}
+)
+
+
+def with_deferred_math(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A copy of `function` whose calls to `math` become steps of the host program.
+
+    `math.sqrt` converts its argument to a float, which would tie the trace to that one value.
+    """
+    if not isinstance(function, types.FunctionType):
+        return function
+    namespace = function.__globals__
+    names = [name for name in function.__code__.co_names if id(namespace.get(name)) in _DEFERRED]
+    # A copy would assign to its own globals.
+    if not names or any(i.opname == "STORE_GLOBAL" for i in dis.get_instructions(function)):
+        return function
+    namespace = namespace | {name: _DEFERRED[id(namespace[name])] for name in names}
+    copy = types.FunctionType(
+        function.__code__, namespace, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

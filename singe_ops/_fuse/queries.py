@@ -1,0 +1,69 @@
+"""What a traced function may ask about a tensor, by the name that torch gives the question.
+
+Dtypes and ranks are the same for every call of a trace. Sizes are numbers of the host program, and
+a device is something that the trace comes to assume.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from singe_ops._fuse.errors import refuse
+from singe_ops._fuse.graph import Graph, Node
+from singe_ops._fuse.numbers import Number, combine, pinned
+
+
+def _sources(node: Node) -> list[tuple[int, int]]:
+    """The rank and slot of each input that `node` depends on, highest rank first."""
+    return sorted(((source.rank or 0, source.slot or 0) for source in node.sources), reverse=True)
+
+
+def _size_of(tensor: torch.Tensor, dim: int) -> int:
+    return tensor.shape[dim]
+
+
+def _broadcast(a: int, b: int) -> int:
+    return b if a == 1 else a
+
+
+def _size(graph: Graph, a: Node, dim: Any = None) -> Any:
+    if a.reduces:
+        refuse("cannot fuse a use of a reduction's size")
+    sizes: list[Any] = []
+    for from_end in range(-(a.rank or 0), 0):
+        slots = [slot for rank, slot in _sources(a) if rank >= -from_end]
+        size, *others = (
+            Number(graph.host, graph.host.apply(_size_of, slot, from_end)) for slot in slots
+        )
+        for other in others:
+            size = combine(_broadcast, size, other)
+        sizes.append(size)
+    return tuple(sizes) if dim is None else sizes[pinned(dim)]
+
+
+def device_of(graph: Graph, a: Node) -> torch.device:
+    if not a.sources:
+        refuse("cannot tell the device of a tensor that is made from numbers alone")
+    _, slot = _sources(a)[0]
+    device: torch.device = graph.host.pin(graph.host.apply(getattr, slot, "device"))
+    return device
+
+
+QUERIES: dict[str, Callable[..., Any]] = {
+    "dtype": lambda graph, a: a.dtype,
+    "is_floating_point": lambda graph, a: a.dtype.is_floating_point,
+    "is_complex": lambda graph, a: a.dtype.is_complex,
+    "element_size": lambda graph, a: a.dtype.itemsize,
+    "result_type": lambda graph, a, b: graph.apply("add", a, b).dtype,
+    "ndim": lambda graph, a: a.rank,
+    "dim": lambda graph, a: a.rank,
+    "shape": _size,
+    "size": _size,
+    "numel": lambda graph, a: math.prod(_size(graph, a)),
+    "device": device_of,
+    "is_cuda": lambda graph, a: device_of(graph, a).type == "cuda",
+    "is_cpu": lambda graph, a: device_of(graph, a).type == "cpu",
+    "__repr__": lambda graph, a, **_: f"<traced {a.dtype} tensor of {a.rank} dims>",
+}

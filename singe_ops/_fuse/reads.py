@@ -1,0 +1,84 @@
+"""What Python code may read from outside itself, according to its bytecode."""
+
+import dataclasses
+import dis
+import functools
+import types
+from typing import TypeAlias
+
+# Constant subscripts that lead to a part of a value. The empty path leads to all of it.
+Path: TypeAlias = tuple[str | int, ...]
+WHOLE: frozenset[Path] = frozenset([()])
+
+# An object may be used through these without their names appearing in the code that uses it.
+_IMPLICIT = ("__call__", "__getattr__", "__getitem__", "__iter__", "__len__", "__bool__", "forward")
+_NAMED_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")
+
+
+@dataclasses.dataclass
+class Reads:
+    """Names of variables and attributes alike. It errs on the side of too many."""
+
+    names: dict[str, frozenset[Path]] = dataclasses.field(
+        default_factory=lambda: dict.fromkeys(_IMPLICIT, WHOLE)
+    )
+    globals: set[str] = dataclasses.field(default_factory=set)
+    imports: set[str] = dataclasses.field(default_factory=set)
+
+    def add(self, name: str, paths: frozenset[Path] = WHOLE) -> None:
+        self.names[name] = self.names.get(name, paths) | paths
+
+    def update(self, other: "Reads") -> None:
+        for name, paths in other.names.items():
+            self.add(name, paths)
+        self.globals |= other.globals
+        self.imports |= other.imports
+
+
+@functools.lru_cache(maxsize=256)
+def reads_of(code: types.CodeType) -> Reads:
+    reads = Reads()
+    instructions = list(dis.get_instructions(code))
+    for index, instruction in enumerate(instructions):
+        name, following = instruction.argval, instructions[index + 1 : index + 9]
+        if instruction.opname == "IMPORT_NAME":
+            reads.imports.add(name)
+        elif instruction.opname in _NAMED_LOADS and not _only_updates(name, following):
+            reads.add(name, frozenset([_subscripts(following)]))
+            if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+                reads.globals.add(name)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            reads.update(reads_of(constant))
+        for item in constant if isinstance(constant, tuple) else (constant,):
+            if isinstance(item, str):
+                reads.add(item)  # it may reach `getattr`
+    return reads
+
+
+def _is_constant(instruction: dis.Instruction) -> bool:
+    return instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+
+
+def _only_updates(name: str, following: list[dis.Instruction]) -> bool:
+    """Whether a load starts `name.append(...)` or `name += 1`, as logs and counters do."""
+    if following[0].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+        return bool(following[0].argval == "append")
+    return (
+        len(following) >= 3
+        and _is_constant(following[0])
+        and (following[1].opname == "INPLACE_ADD" or following[1].argrepr == "+=")
+        and following[2].opname in ("STORE_GLOBAL", "STORE_DEREF")
+        and following[2].argval == name
+    )
+
+
+def _subscripts(following: list[dis.Instruction]) -> Path:
+    """The keys in `name[0]["lr"]`. Without them, all of an optimizer's groups would be read."""
+    path = []
+    for key, use in zip(following[::2], following[1::2], strict=False):
+        subscripts = use.opname == "BINARY_SUBSCR" or use.argrepr == "[]"
+        if not (subscripts and _is_constant(key) and isinstance(key.argval, (str, int))):
+            break
+        path.append(key.argval)
+    return tuple(path)

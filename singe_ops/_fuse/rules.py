@@ -1,0 +1,261 @@
+"""How each fusable torch function is written as nodes, by the name that torch gives it.
+
+A rule takes the graph and then the function's own arguments, with nodes in the place of tensors.
+One rule serves every spelling: operator, method, function and op, in place or not.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from singe_ops._fuse.errors import refuse
+from singe_ops._fuse.graph import Graph, Node, dtype_name
+from singe_ops._fuse.numbers import Number, pinned
+
+Rule = Callable[..., Node]
+
+# The keywords of torch and of singe's schemas, as the rules name them.
+KEYWORDS = {
+    **dict.fromkeys(["input", "self", "x"], "a"),
+    **dict.fromkeys(["other", "exponent", "end", "src", "fill_value"], "b"),
+    "condition": "cond",
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "p": "ord",
+}
+
+_UNARY = """neg abs sign square reciprocal sqrt rsqrt exp expm1 log log1p sin cos tanh erf sigmoid
+    relu silu floor ceil trunc round isnan isinf isfinite logical_not bitwise_not"""
+_BINARY = """mul pow hypot atan2 logaddexp xlogy maximum minimum fmod remainder squared_difference
+    eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift
+    logical_and logical_or logical_xor"""
+_REDUCTIONS = "sum mean prod nansum nanprod sum_square amax amin all any logsumexp argmax argmin"
+
+_DTYPE_METHODS = {
+    "bool": torch.bool,
+    "byte": torch.uint8,
+    "char": torch.int8,
+    "short": torch.int16,
+    "int": torch.int32,
+    "long": torch.int64,
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float": torch.float32,
+    "double": torch.float64,
+}
+
+_SYNONYMS = {
+    "abs": "absolute",
+    "atan2": "arctan2",
+    "bitwise_and": "__and__ __rand__",
+    "bitwise_left_shift": "__lshift__",
+    "bitwise_not": "__invert__",
+    "bitwise_or": "__or__ __ror__",
+    "bitwise_right_shift": "__rshift__",
+    "bitwise_xor": "__xor__ __rxor__",
+    "clamp": "clip",
+    "clone": "materialize",
+    "div": "divide true_divide",
+    "eq": "__eq__",
+    "floor_divide": "__floordiv__",
+    "ge": "greater_equal",
+    "gt": "greater",
+    "le": "less_equal",
+    "lt": "less",
+    "mul": "multiply",
+    "ne": "not_equal",
+    "neg": "negative",
+    "remainder": "modulo",
+    "sigmoid": "expit",
+    "sub": "subtract",
+    "trunc": "fix",
+}
+
+_REFLECTED = {
+    "rsub": "sub",
+    "__rsub__": "sub",
+    "__rdiv__": "div",
+    "__rtruediv__": "div",
+    "__rfloordiv__": "floor_divide",
+    "__rmod__": "remainder",
+    "__rpow__": "pow",
+    "__rlshift__": "bitwise_left_shift",
+    "__rrshift__": "bitwise_right_shift",
+}
+
+# Where torch has a method such as `add_` for an operator such as `+=`, it passes that instead.
+AUGMENTED = {f"__i{name}__": f"__{name}__" for name in ("and", "or", "xor", "lshift", "rshift")}
+
+# These give back the very tensor that they got, if there is nothing to do.
+MAY_ALIAS = {"to", "type", "type_as", "positive", *_DTYPE_METHODS}
+
+
+def _unary(operation: str, graph: Graph, a: Any) -> Node:
+    return graph.apply(operation, a)
+
+
+def _binary(operation: str, graph: Graph, a: Any, b: Any) -> Node:
+    return graph.apply(operation, a, b)
+
+
+def _reflected(rule: Rule, graph: Graph, a: Any, b: Any, **options: Any) -> Node:
+    return rule(graph, b, a, **options)
+
+
+def _scaled(operation: str, graph: Graph, a: Any, b: Any, *, alpha: Any = 1) -> Node:
+    if type(alpha) is int and alpha == 1:
+        return graph.apply(operation, a, b)
+    result = graph.apply(f"{operation}_scaled", a, b, alpha)
+    if isinstance(alpha, float) and not result.dtype.is_floating_point:
+        refuse(f"expected an integer factor for {dtype_name(result.dtype)} operands", RuntimeError)
+    return result
+
+
+def _addc(operation: str, graph: Graph, a: Any, tensor1: Any, tensor2: Any, value: Any = 1) -> Node:
+    return _scaled("add", graph, a, graph.apply(operation, tensor1, tensor2), alpha=value)
+
+
+def _div(graph: Graph, a: Any, b: Any, *, rounding_mode: str | None = None) -> Node:
+    if rounding_mode not in (None, "trunc", "floor"):
+        reason = f"expected rounding_mode None, 'trunc' or 'floor', but got {rounding_mode!r}"
+        refuse(reason, RuntimeError)
+    return graph.apply(f"div_{rounding_mode}" if rounding_mode else "div", a, b)
+
+
+def _gelu(graph: Graph, a: Node, approximate: str = "none") -> Node:
+    if approximate not in ("none", "tanh"):
+        refuse(f"expected approximate 'none' or 'tanh', but got {approximate!r}", RuntimeError)
+    return graph.apply("gelu_tanh" if approximate == "tanh" else "gelu", a)
+
+
+def _clamp(graph: Graph, a: Node, min: Any = None, max: Any = None) -> Node:
+    if min is None and max is None:
+        refuse("expected min or max for clamp, but both are None", RuntimeError)
+    if min is None or max is None:
+        operation, bound = ("clamp_max", max) if min is None else ("clamp_min", min)
+        return graph.apply(operation, a, bound)
+    return graph.apply("clamp", a, min, max)
+
+
+def _masked_fill(graph: Graph, a: Node, mask: Node, value: Any) -> Node:
+    if mask.dtype not in (torch.bool, torch.uint8):
+        refuse(f"expected a mask of bool or uint8, but got {dtype_name(mask.dtype)}", RuntimeError)
+    if not isinstance(value, (Node, Number)) and not _fits(value, a.dtype):
+        refuse(
+            f"{value} cannot be converted to {dtype_name(a.dtype)} without overflow", RuntimeError
+        )
+    return graph.apply("masked_fill", a, mask, value)
+
+
+def _fits(value: Any, dtype: torch.dtype) -> bool:
+    return not dtype.is_floating_point or not torch.finfo(dtype).max < abs(value) < math.inf
+
+
+def _to(graph: Graph, a: Node, *targets: Any, **options: Any) -> Node:
+    """The tracer has already checked a device among the targets."""
+    dtypes = [target.dtype if isinstance(target, Node) else target for target in targets]
+    dtypes += [options.get("dtype"), options["b"].dtype if "b" in options else None]
+    return graph.cast(a, next((one for one in dtypes if isinstance(one, torch.dtype)), a.dtype))
+
+
+def _type(graph: Graph, a: Node, dtype: object = None, non_blocking: bool = False) -> Node:
+    if not isinstance(dtype, torch.dtype):
+        refuse("cannot fuse `type` without a torch.dtype")
+    return graph.cast(a, dtype)
+
+
+def _full_like(
+    graph: Graph, a: Node, b: Any, *, dtype: torch.dtype | None = None, device: object = None
+) -> Node:
+    return graph.spread(b, a, dtype or a.dtype)
+
+
+def _copy(graph: Graph, a: Node, b: Any, non_blocking: bool = False) -> Node:
+    return graph.spread(b, a, a.dtype)
+
+
+def _tensor(
+    graph: Graph, data: Any, *, dtype: torch.dtype | None = None, device: object = None
+) -> Node:
+    number = graph.node(data)
+    natural = torch.get_default_dtype() if isinstance(data, float) else number.dtype
+    return graph.cast(number, dtype or natural)
+
+
+def _reduce(
+    words: str,
+    graph: Graph,
+    a: Node,
+    dim: Any = None,
+    keepdim: Any = False,
+    *,
+    dtype: torch.dtype | None = None,
+) -> Node:
+    dims = pinned(dim)
+    if dims is not None and not isinstance(dims, list):
+        dims = [dims]
+    # In torch, an empty list means no dim to `all` and `any`, and every dim to the others.
+    if not dims and words.split()[0] not in ("all", "any"):
+        dims = None
+    return graph.reduce(words, a, dims, bool(keepdim), dtype)
+
+
+def _norm(graph: Graph, a: Node, ord: Any = 2, *args: Any, **options: Any) -> Node:
+    order = 2.0 if isinstance(ord, str) and ord == "fro" else float(ord)
+    return _reduce(f"vector_norm {{}} {order!r}", graph, a, *args, **options)
+
+
+def _extreme(name: str, graph: Graph, a: Node, b: Any = None, **options: Any) -> Node:
+    if options or not (b is None or isinstance(b, Node)):
+        refuse(f"cannot fuse `{name}` over a dim, which has two results; use a{name} or arg{name}")
+    return graph.apply(f"{name}imum", a, b) if b else _reduce(f"a{name} {{}}", graph, a)
+
+
+def _rules() -> dict[str, Rule]:
+    bind = functools.partial
+    rules: dict[str, Rule] = {
+        **{name: bind(_unary, name) for name in _UNARY.split()},
+        **{name: bind(_binary, name) for name in _BINARY.split()},
+        **{name: bind(_reduce, f"{name} {{}}") for name in _REDUCTIONS.split()},
+        **{name: bind(_type, dtype=dtype) for name, dtype in _DTYPE_METHODS.items()},
+        "add": bind(_scaled, "add"),
+        "sub": bind(_scaled, "sub"),
+        "addcmul": bind(_addc, "mul"),
+        "addcdiv": bind(_addc, "div"),
+        "div": _div,
+        "floor_divide": bind(_binary, "div_floor"),
+        "fma": lambda graph, a, b, c: graph.apply("fma", a, b, c),
+        "lerp": lambda graph, a, b, weight: graph.apply("lerp", a, b, weight),
+        "gelu": _gelu,
+        "clamp": _clamp,
+        "clamp_min": lambda graph, a, min: _clamp(graph, a, min=min),
+        "clamp_max": lambda graph, a, max: _clamp(graph, a, max=max),
+        "where": lambda graph, cond, a, b: graph.apply("where", cond, a, b),
+        "masked_fill": _masked_fill,
+        "to": _to,
+        "type": _type,
+        "cast": _type,
+        "type_as": lambda graph, a, b: graph.cast(a, b.dtype),
+        "clone": lambda graph, a: a,
+        "positive": lambda graph, a: a,
+        "copy": _copy,
+        "fill": lambda graph, a, value: _copy(graph, a, value),
+        "zero": lambda graph, a: _copy(graph, a, 0),
+        "full_like": _full_like,
+        "zeros_like": bind(_full_like, b=0),
+        "ones_like": bind(_full_like, b=1),
+        "tensor": _tensor,
+        "max": bind(_extreme, "max"),
+        "min": bind(_extreme, "min"),
+        "norm": _norm,
+        "vector_norm": _norm,
+        "linalg_vector_norm": _norm,
+    }
+    rules |= {other: rules[name] for name, others in _SYNONYMS.items() for other in others.split()}
+    return rules | {other: bind(_reflected, rules[name]) for other, name in _REFLECTED.items()}
+
+
+RULES = _rules()

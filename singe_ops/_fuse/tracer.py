@@ -1,0 +1,257 @@
+"""Runs a function on stand-ins for its tensors and numbers, and records what it does."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from singe_ops._fuse.arguments import OPTIONS, layout_of, number_type, substitute
+from singe_ops._fuse.captures import Captures
+from singe_ops._fuse.errors import refuse
+from singe_ops._fuse.graph import Graph, Node, dtype_name, unobserved
+from singe_ops._fuse.host import Host
+from singe_ops._fuse.numbers import Number, with_deferred_math
+from singe_ops._fuse.queries import QUERIES, device_of
+from singe_ops._fuse.rules import AUGMENTED, KEYWORDS, MAY_ALIAS, RULES
+from singe_ops._fuse.trace import Aliases, Trace
+
+_READS_A_VALUE = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "is_nonzero")
+_TENSORLESS = (torch._C._set_grad_enabled, torch.device, torch.promote_types, torch.can_cast)
+
+
+class _Activity(threading.local):
+    is_tracing = False
+
+
+activity = _Activity()
+
+
+class _Value(Tensor):
+    """The stand-in for a tensor. An in-place operation gives it another node."""
+
+    node: Node
+
+    @staticmethod
+    def of(node: Node) -> "_Value":
+        shape = (1,) * (node.rank or 0)
+        with unobserved():
+            value: _Value = _Value._make_wrapper_subclass(
+                _Value, shape, dtype=node.dtype, device="meta"
+            )
+        value.node = node
+        return value
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
+        refuse(f"`{func}` got a tensor that was kept from inside a fused function", RuntimeError)
+
+
+def trace_call(
+    function: Callable[..., Any],
+    arguments: tuple[tuple[Any, ...], dict[str, Any]],
+    leaves: list[Any],
+    aliases: Aliases,
+    usual_constants: frozenset[str] | None,
+) -> Trace:
+    host = Host(leaves)
+    objects = [
+        slot
+        for slot, leaf in enumerate(leaves)
+        if not isinstance(leaf, Tensor) and not number_type(leaf)
+    ]
+    with unobserved():
+        captures = Captures(host, function, objects)
+    tracer = _Tracer(Graph(host, usual_constants), captures.tensors, dict(aliases))
+    args, kwargs = substitute(arguments, map(tracer.stand_in, range(len(leaves))))
+    with _tracing(), tracer:
+        result = with_deferred_math(function)(*args, **kwargs)
+    return tracer.finish(result)
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    # With gradients on, any operation that finds them off is under the function's own `no_grad`.
+    was_enabled = torch.is_grad_enabled()
+    with unobserved(), torch._C._EnableTorchFunction():
+        _set_grad_enabled(True)
+        activity.is_tracing = True
+        try:
+            yield
+        finally:
+            activity.is_tracing = False
+            _set_grad_enabled(was_enabled)
+
+
+def _set_grad_enabled(enabled: bool) -> None:
+    with unobserved():
+        torch._C._set_grad_enabled(enabled)
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, graph: Graph, captured: dict[int, int], aliases: dict[int, int]) -> None:
+        super().__init__()
+        self._graph = graph
+        self._host = graph.host
+        self._captured = captured
+        self._aliases = aliases
+        self._inputs: dict[int, _Value] = {}
+        self._grad_modes: set[bool] = set()
+
+    def stand_in(self, slot: int) -> Any:
+        value = self._host.values[slot]
+        if isinstance(value, Tensor):
+            return self._input(slot)
+        return Number(self._host, slot) if number_type(value) else value
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        name = _name_of(func)
+        if func in _TENSORLESS:
+            with unobserved():
+                return func(*args, **kwargs or {})
+        if name in _READS_A_VALUE:
+            refuse(
+                f"cannot read a tensor's value with `{name}`, as a branch on it does; "
+                "use torch.where"
+            )
+        args = [self._traced(arg) for arg in args]
+        options = {KEYWORDS.get(key, key): self._traced(arg) for key, arg in (kwargs or {}).items()}
+        if func is Tensor.where:  # the method has its condition second
+            options |= dict(zip(("a", "cond", "b"), args, strict=False))
+            args = []
+        if name in QUERIES:
+            return self._call(name, QUERIES[name], args, options)
+        return self._operate(name, args, options)
+
+    def _operate(self, name: str, args: list[Any], options: dict[str, Any]) -> _Value:
+        subject: Any = args[0] if args else options.get("a")
+        destination = options.pop("out", None)
+        rule_name = AUGMENTED.get(name, name if name.endswith("__") else name.removesuffix("_"))
+        if options.pop("inplace", False) or rule_name != name:
+            destination = subject
+        if rule_name not in RULES:
+            refuse(f"cannot fuse `{name}`")
+        self._grad_modes.add(torch.is_grad_enabled())
+        if len(self._grad_modes) > 1:
+            refuse("cannot fuse a function of which only a part is under `no_grad`")
+        if name == "to":
+            self._require_no_move(subject.node, [*args[1:], options.get("device")])
+        node = self._call(name, RULES[rule_name], args, options)
+        if destination is not None:
+            return self._update(destination, node, name)
+        if name in MAY_ALIAS and node is subject.node and not options.get("copy"):
+            return subject  # type: ignore[no-any-return]
+        return _Value.of(node)
+
+    def _call(
+        self, name: str, rule: Callable[..., Any], args: list[Any], options: dict[str, Any]
+    ) -> Any:
+        nodes = {key: _node_of(value) for key, value in options.items()}
+        try:
+            return rule(self._graph, *map(_node_of, args), **nodes)
+        except TypeError as error:
+            if str(error).startswith("singe_ops.fuse"):
+                raise
+            # Not a TypeError, which an operator would turn into NotImplemented.
+            refuse(f"cannot fuse `{name}` with these arguments")
+
+    def _update(self, destination: _Value, node: Node, name: str) -> _Value:
+        old = destination.node
+        if not torch.can_cast(node.dtype, old.dtype):
+            reason = f"`{name}` gives {dtype_name(node.dtype)}, which can't be cast to"
+            refuse(f"{reason} its destination's {dtype_name(old.dtype)}", RuntimeError)
+        if node.rank != old.rank:
+            reason = f"`{name}` gives {node.rank} dims, but its destination has {old.rank}"
+            refuse(reason, RuntimeError)
+        if node.reduces:
+            destination.node = self._graph.cast(node, old.dtype)
+        else:
+            destination.node = self._graph.spread(node, old, old.dtype)
+        return destination
+
+    def _require_no_move(self, node: Node, targets: list[Any]) -> None:
+        for target in targets:
+            # A 0-d tensor on the host works beside those of any device, so it need not move.
+            if isinstance(target, (str, torch.device)) and node.rank:
+                device, wanted = device_of(self._graph, node), torch.device(target)
+                if wanted not in (device, torch.device(device.type)):
+                    refuse(f"cannot fuse a move from {device} to {wanted}")
+
+    def _traced(self, value: Any) -> Any:
+        if isinstance(value, _Value) or not isinstance(value, Tensor):
+            return value
+        if id(value) not in self._captured:
+            refuse("cannot tell where a captured tensor comes from; pass it as an argument")
+        slot = self._captured[id(value)]
+        for attribute in ("dtype", "ndim"):
+            self._host.pin(self._host.apply(getattr, slot, attribute))
+        return self._input(slot)
+
+    def _input(self, slot: int) -> _Value:
+        slot = self._aliases.get(slot, slot)
+        if slot not in self._inputs:
+            tensor = self._host.values[slot]
+            with torch._C.DisableTorchFunction():
+                node = self._graph.tensor(slot, tensor.dtype, tensor.ndim)
+            self._inputs[slot] = _Value.of(node)
+        return self._inputs[slot]
+
+    def _leaf_slot(self, leaf: Any, returned: list[_Value]) -> int:
+        """The slot of a leaf of the result, given the new tensors that the result holds."""
+        if isinstance(leaf, _Value):
+            for slot, value in self._inputs.items():
+                if value is leaf:
+                    return slot
+            return [id(value) for value in returned].index(id(leaf)) - len(returned)
+        if isinstance(leaf, Number):
+            return leaf.slot
+        if not isinstance(leaf, OPTIONS) and not number_type(leaf):
+            refuse(
+                "expected tensors, numbers, tuples, lists and dicts in the result, "
+                f"but got a {type(leaf).__name__}"
+            )
+        return self._host.constant(leaf)
+
+    def finish(self, result: Any) -> Trace:
+        leaves: list[Any] = []
+        layout = layout_of(result, leaves)
+        leaves = [self._traced(leaf) for leaf in leaves]
+        new = {id(leaf): leaf for leaf in leaves if isinstance(leaf, _Value)}
+        for value in self._inputs.values():
+            new.pop(id(value), None)
+        results = [self._leaf_slot(leaf, list(new.values())) for leaf in leaves]
+
+        updates = {slot: x.node for slot, x in self._inputs.items() if x.node.slot != slot}
+        outputs = [*updates.values(), *(value.node for value in new.values())]
+        program, inputs = self._graph.program(outputs) if outputs else ("", [])
+        slots = {node.slot: node.rank for node in inputs if node.slot is not None}
+        return Trace(
+            host=self._host.finish([*results, *slots, *updates]),
+            program=program,
+            inputs=tuple(slots),
+            tensors=tuple(slot for slot, rank in slots.items() if rank is not None),
+            numbers=tuple(slot for slot, rank in slots.items() if rank is None),
+            updated=tuple(updates),
+            reducing=self._graph.reducing or (),
+            results=tuple(results),
+            layout=layout,
+            constants=frozenset(self._graph.constants),
+            without_grad=self._grad_modes == {False},
+        )
+
+
+def _name_of(func: Any) -> str:
+    """The name that every spelling of a function shares."""
+    name: str = getattr(func, "__name__", str(func))
+    if name in ("__get__", "__set__"):  # a property
+        return str(func.__self__.__name__) + "=" * (name == "__set__")
+    return name.partition(".")[0].removeprefix("special_")
+
+
+def _node_of(value: Any) -> Any:
+    return value.node if isinstance(value, _Value) else value
