@@ -34,6 +34,7 @@ MARKERS = {
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    config.addinivalue_line("filterwarnings", "ignore:ComplexHalf support is experimental")
     # The tensors are small, and xdist already gives each core a process.
     torch.set_num_threads(1)
     if not hasattr(config, "workerinput"):  # workers inherit the variable
