@@ -1,0 +1,168 @@
+"""The streaming kernel: each of its walks, and each layout and access of an operand.
+
+Rows of 272 or 64 elements are whole packs at every element size. Rows of 269 never are, but they are
+long enough for the planner to keep packs of 16 and mend the ends. `n` multiplies the rows.
+"""
+
+import torch
+from torch import bfloat16, complex128, float32, float64, int64, uint8
+
+from tests.paths.path import paths
+from tests.support.layouts import (
+    channels_last,
+    dense,
+    gapped,
+    misaligned,
+    ordered,
+    stepped,
+    transposed,
+)
+from tests.table import Sample
+
+PACKED = (uint8, bfloat16, float32, int64)  # a 16-byte element is a pack by itself
+
+
+def copy(columns, layout=dense, rows=19):
+    return lambda make, n: Sample(make((rows * n, columns), layout))
+
+
+def join(*widths, layout=dense, dtypes=()):
+    def sampler(make, n):
+        kinds = dtypes or [make.dtype] * len(widths)
+        pairs = zip(widths, kinds, strict=True)
+        return Sample([make((13 * n, width), layout, dtype=kind) for width, kind in pairs], 1)
+
+    return sampler
+
+
+def pad(mode, amounts, columns=272, layout=dense):
+    value = [3] if mode == "constant" else []
+    return lambda make, n: Sample(make((2 * n, 9, columns), layout), amounts, mode, *value)
+
+
+def fold(mode, amounts, columns, layout=dense):
+    return lambda make, n: Sample(make((2 * n, 13, columns), layout), amounts, mode)
+
+
+def add(shape, other, layout=dense):
+    return lambda make, n: Sample(make((shape[0] * n, *shape[1:])), make(other, layout))
+
+
+COPIES = (
+    *paths("even", r"Stream<\w+, kEven.*kAligned", "materialize", copy(272, rows=301), bfloat16),
+    *paths("ragged", r"kRagged.*kAligned.*kAligned", "materialize", copy(269), *PACKED[:3]),
+    *paths("window", r"kWindow", "materialize", copy(272, misaligned), *PACKED),
+    *paths("window_rows", r"kRagged.*kWindow", "materialize", copy(269, gapped), *PACKED),
+    *paths("shifted", r"kShifted", "materialize", copy(269), *PACKED, out=misaligned),
+    *paths("shifted_rows", r"kShifted", "materialize", copy(269, gapped), *PACKED, out=gapped),
+    *paths("gather", r"kScattered", "materialize", copy(269, stepped), uint8, float32),
+    *paths("gather", r"kEven, 1,", "materialize", copy(269, stepped), complex128),
+    *paths(
+        "two_rows",  # a pack spans at most two rows, whose places take long to work out
+        r"kTwoRows",
+        "materialize",
+        lambda make, n: Sample(make((5 * n, 6, 7, 19), gapped)[:, 1:, 1:]),
+        uint8,
+        float32,
+    ),
+    *paths("shifted_unrolled", r"kShifted", "materialize", copy(269, rows=71), out=gapped),
+    *paths("short_rows", r"kScattered", "materialize", copy(3, gapped, rows=999), bfloat16),
+    *paths("scatter", r"Stream<\w+, kEven, 1,", "materialize", copy(269), bfloat16, out=stepped),
+    *paths("narrow_packs", r"kEven, [12],", "materialize", copy(6), bfloat16, out=ordered(gap=2)),
+)
+
+PROGRAMS = (
+    *paths("bias", r"kEven.*kAligned", "add", add((901, 64), (64,)), bfloat16),
+    *paths("odd_bias", r"kRagged.*kWindow", "add", add((19, 269), (269,)), uint8, float32),
+    *paths("column", r"kEven.*kBroadcast", "add", add((9, 7, 64), (7, 1)), bfloat16),
+    *paths("odd_column", r"kRagged.*kBroadcast", "add", add((3, 7, 269), (7, 1)), uint8, float64),
+    *paths("shifted_column", r"kShifted.*kBroadcast", "add", add((3, 7, 269), (7, 1)), out=gapped),
+    *paths(
+        "mixed_sizes",  # packs of 2, 4 and 16 bytes side by side, none of them aligned
+        r"kWindow.*kWindow",
+        "where",
+        lambda make, n: Sample(
+            make.mask((4999 * n,), misaligned),
+            make((4999 * n,), misaligned, dtype=bfloat16),
+            make((4999 * n,), misaligned),
+        ),
+        float64,
+    ),
+    *paths(
+        "reused_mask",  # so much lies between two reads of the mask that the heads go together
+        r"Immediate",
+        "masked_fill",
+        lambda make, n: Sample(make((3, 75 * n, 272)), make.mask((75 * n, 272)), -2.5),
+    ),
+)
+
+
+def repeat(repeats, size, layout=dense):
+    return lambda make, n: Sample(make((2, 3, 11 * n, size), layout), repeats)
+
+
+FAN_OUTS = (
+    *paths("fan_out", r"FannedOut", "repeat_kv", repeat(4, 64), bfloat16, complex128),
+    *paths("fan_out_window", r"kWindow.*FannedOut", "repeat_kv", repeat(3, 272, gapped), uint8),
+    *paths("fan_out_shifted", r"kShifted.*FannedOut", "repeat_kv", repeat(3, 64), out=misaligned),
+    *paths("fan_out_in_part", r"FannedOut", "repeat_kv", repeat(33, 8), bfloat16),
+    *paths("too_many_to_fan", r"Output<0, Strided", "repeat_kv", repeat(37, 8), bfloat16),
+)
+
+SPLICES = (
+    *paths("spliced_even", r"kEven.*Spliced.*kAligned", "concat", join(64, 16, 32), uint8),
+    *paths("spliced_odd", r"kRagged.*Spliced.*kWindow", "concat", join(269, 531, 1, 290), *PACKED),
+    *paths("spliced_short", r"Spliced", "concat", join(1, 2, 3), bfloat16, complex128),
+    *paths("spliced_shifted", r"kShifted.*Spliced", "concat", join(269, 64), bfloat16, out=gapped),
+    *paths("spliced_strided", r"Spliced.*kScattered", "concat", join(40, 33, layout=transposed)),
+    *paths(
+        "spliced_one_strided",  # too small a part to give up packs for the others
+        r"kRagged.*Spliced",
+        "concat",
+        lambda make, n: Sample([make((37 * n, 128)), make((37 * n, 8), stepped)], 1),
+    ),
+    *paths(
+        "spliced_outer",  # a KV cache and its new token
+        r"Spliced<\w+, 3, 1,",
+        "concat",
+        lambda make, n: Sample([make((2, 3 * n, 21, 64), gapped), make((2, 3 * n, 1, 64))], 2),
+        bfloat16,
+    ),
+    *paths(
+        "spliced_output",  # the halves go in one launch, around the floats
+        r"Output<0, Spliced",
+        "concat",
+        join(64, 269, 272, dtypes=[torch.float16, float32, torch.float16]),
+    ),
+)
+
+PADS = (
+    *paths("pad_even", r"kEven.*Padded", "pad_constant", pad("constant", (16, 32, 1, 2)), bfloat16),
+    *paths("pad_odd", r"Padded.*kWindow", "pad_constant", pad("constant", (3, 2, 0, 1)), *PACKED),
+    *paths("pad_rows", r"Padded.*kTwoRows", "pad_constant", pad("constant", (3, 2), 19), uint8),
+    *paths("pad_crop", r"Padded", "pad_constant", pad("constant", (-3, 2, 2, -1)), complex128),
+    *paths("pad_shifted", r"kShifted.*Padded", "pad_constant", pad("constant", (1, 1)), out=gapped),
+    *paths("pad_short", r"Padded.*kScattered", "pad_constant", pad("constant", (0, 1), 3), uint8),
+    *(
+        path
+        for mode in ("reflect", "replicate", "circular")
+        for reach in [f"Border::k{mode.title()}"]
+        for path in (
+            *paths(f"{mode}_rows", reach, f"pad_{mode}", pad(mode, (0, 0, 3, 2)), bfloat16),
+            *paths(f"{mode}_both", reach, f"pad_{mode}", pad(mode, (19, 2, 1, 8)), uint8, float32),
+            *paths(
+                f"fold_{mode}", f"Folded.*{reach}", "_pad_backward", fold(mode, (3, 2, 1, 4), 277)
+            ),
+        )
+    ),
+    *paths("fold_rows", r"Folded", "_pad_backward", fold("reflect", (0, 0, 2, 2), 64), bfloat16),
+    *paths("fold_strided", r"Folded", "_pad_backward", fold("replicate", (2, 2), 9, transposed)),
+    *paths(
+        "pad_channels_last",
+        r"Padded.*kTwoRows",
+        "pad_reflect",
+        lambda make, n: Sample(make((2 * n, 3, 9, 11), channels_last), (2, 1, 1, 2), "reflect"),
+    ),
+)
+
+PATHS = (*COPIES, *PROGRAMS, *FAN_OUTS, *SPLICES, *PADS)
