@@ -3,7 +3,7 @@
 //   State                              what it keeps of the values so far
 //   neutral()                          a value that changes nothing, for lanes past the end
 //   start()                            the state of no values
-//   absorb(state, values, positions)   a thread's batch of values added to a state
+//   absorb(state, values, places)      a thread's batch of values added to a state
 //   merge(a, b)                        two states as one
 //   finish(state)                      the result
 //
@@ -13,6 +13,13 @@
 #include "math.cuh"
 
 namespace singe {
+
+// The positions of a batch of values, which comes in `kPacks` evenly spaced runs.
+template <int kPacks>
+struct Places {
+  Index first[kPacks];
+  Index step;
+};
 
 template <class T>
 SINGE_FN T highest() {
@@ -55,8 +62,8 @@ struct Plain {
   SINGE_FN T merge(T a, T b) const { return Rule::combine(a, b); }
   SINGE_FN T finish(T state) const { return state; }
 
-  template <int kSize>
-  SINGE_FN T absorb(T state, const Lanes<T, kSize>& values, const Lanes<Index, kSize>&) const {
+  template <int kSize, int kPacks>
+  SINGE_FN T absorb(T state, const Lanes<T, kSize>& values, const Places<kPacks>&) const {
     return Rule::combine(state, combine_tree<Rule, 0, kSize>(values));
   }
 };
@@ -90,6 +97,19 @@ struct Min : Plain<T, Min<T>> {
   static SINGE_FN T combine(T a, T b) { return op::minimum(a, b); }
 };
 
+// Of zeros and ones.
+template <class T>
+struct Any : Plain<T, Any<T>> {
+  static SINGE_FN T neutral() { return 0; }
+  static SINGE_FN T combine(T a, T b) { return a | b; }
+};
+
+template <class T>
+struct All : Plain<T, All<T>> {
+  static SINGE_FN T neutral() { return 1; }
+  static SINGE_FN T combine(T a, T b) { return a & b; }
+};
+
 // The first position of the extreme value, or of NaN, in whatever order the values come.
 template <class T, class Extreme>
 struct Arg {
@@ -112,21 +132,29 @@ struct Arg {
                           position_if(b.value, best, b.position))};
   }
 
-  template <int kSize>
-  SINGE_FN State absorb(State state, const Lanes<T, kSize>& values,
-                        const Lanes<Index, kSize>& positions) const {
+  // Finding the best first leaves one comparison and one select for each value.
+  template <int kSize, int kPacks>
+  SINGE_FN State absorb(State state, Lanes<T, kSize> values, const Places<kPacks>& places) const {
+    constexpr int kWidth = kSize / kPacks;
     const T best = Extreme::combine(state.value, combine_tree<Extreme, 0, kSize>(values));
     Index position = position_if(state.value, best, state.position);
 #pragma unroll
-    for (int k = 0; k < kSize; ++k) {
-      position = smaller(position, position_if(values[k], best, positions[k]));
+    for (int p = 0; p < kPacks; ++p) {
+      u32 hit = kWidth;
+#pragma unroll
+      for (int k = kWidth - 1; k >= 0; --k) {
+        if (matches(values[p * kWidth + k], best)) hit = k;
+      }
+      if (hit < kWidth) position = smaller(position, places.first[p] + hit * places.step);
     }
     return {best, position};
   }
 
  private:
+  static SINGE_FN bool matches(T value, T best) { return value == best || op::isnan(value); }
+
   static SINGE_FN Index position_if(T value, T best, Index position) {
-    return value == best || op::isnan(value) ? position : ~Index(0);
+    return matches(value, best) ? position : ~Index(0);
   }
 };
 

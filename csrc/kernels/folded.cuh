@@ -8,10 +8,7 @@
 namespace singe {
 
 template <class T, int kRank, Border kBorder>
-struct Folded {
-  using Element = T;
-  static constexpr bool kHasFill = false;
-
+struct Folded : LayoutOf<T> {
   T* data;
   const T* end;
   u128 unused_fill;

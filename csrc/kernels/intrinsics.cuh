@@ -25,35 +25,31 @@ SINGE_FN u32 shuffle_xor(u32 word, u32 lane_mask) { return __shfl_xor_sync(~0u, 
 // A launch may begin while its predecessor drains, so no kernel touches memory before this.
 SINGE_FN void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
-#if SINGE_KNOB_TRIGGER == 1
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#if SINGE_KNOB_TRIGGER == 2
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
 #endif
 }
 
-template <int kBytes>
+// With `kWholeLine`, L2 fetches all 128 bytes around the address, for a neighbour that is about to
+// want them.
+template <int kBytes, bool kWholeLine = false>
 SINGE_FN Words<kBytes> load_global(const void* from) {
-  __builtin_assume(__isGlobal(from));
-#if SINGE_KNOB_LOAD == 1
-  if constexpr (kBytes == 16) { Words<16> w; asm volatile("ld.global.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3]) : "l"(from)); return w; }
-#elif SINGE_KNOB_LOAD == 2
-  if constexpr (kBytes == 16) { Words<16> w; asm volatile("ld.global.L2::256B.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3]) : "l"(from)); return w; }
-#elif SINGE_KNOB_LOAD == 3
-  if constexpr (kBytes == 16) { Words<16> w; asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(w.word[0]), "=r"(w.word[1]), "=r"(w.word[2]), "=r"(w.word[3]) : "l"(from)); return w; }
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kWholeLine && kBytes == 16) {
+    Words<16> words;
+    u32* w = words.word;
+    asm volatile("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(from));
+    return words;
+  }
 #endif
+  __builtin_assume(__isGlobal(from));
   return *static_cast<const Words<kBytes>*>(from);
 }
 
 template <int kBytes>
 SINGE_FN void store_global(void* to, Words<kBytes> words) {
   __builtin_assume(__isGlobal(to));
-#if SINGE_KNOB_STORE == 1
-  if constexpr (kBytes == 16) { asm volatile("st.global.cs.v4.u32 [%4], {%0,%1,%2,%3};" :: "r"(words.word[0]), "r"(words.word[1]), "r"(words.word[2]), "r"(words.word[3]), "l"(to)); return; }
-#endif
   *static_cast<Words<kBytes>*>(to) = words;
 }
 
@@ -70,16 +66,16 @@ SINGE_FN void store_shared(u32 offset, Words<kBytes> words) {
 }
 
 // Starts copying the first `bytes` of an aligned 16 to shared memory, past the registers.
+// With `kAhead`, L2 fetches the 256 bytes around them.
+template <bool kAhead>
 SINGE_FN void stage_async(u32 offset, const void* from, u32 bytes) {
 #if __CUDA_ARCH__ >= 800
   const u32 to = u32(__cvta_generic_to_shared(shared_bytes)) + offset;
-#if SINGE_KNOB_LOAD == 1
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
-#elif SINGE_KNOB_LOAD == 2
-  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
-#else
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
-#endif
+  if constexpr (kAhead) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+  }
 #else
   if (bytes == 16) return store_shared(offset, load_global<16>(from));
   for (u32 k = 0; k < bytes; ++k) shared_bytes[offset + k] = static_cast<const u8*>(from)[k];
@@ -96,9 +92,7 @@ SINGE_FN void wait_for_staging() {
 // would serve a warp's different entries one at a time.
 template <class T>
 SINGE_FN const T* through_l1(const T* parameter) {
-#if SINGE_KNOB_TABLE == 0
   asm("" : "+l"(parameter));
-#endif
   return parameter;
 }
 

@@ -13,7 +13,8 @@ enum Access {
   kAligned,    // one instruction a pack
   kWindow,     // adjacent elements at any address
   kBroadcast,  // one element serves the pack
-  kScattered,  // one instruction an element
+  kTwoRows,    // one instruction an element, from at most two rows that are located once
+  kScattered,  // one instruction an element, each located by itself
 };
 
 // How the rows of the outputs divide into packs.
@@ -38,25 +39,35 @@ struct Input {
 
   // Starts reading `count` elements at `index`. If `kMayBreak`, they may not all lie in one run of
   // the layout; it then reads nothing and returns false.
-  template <bool kMayBreak>
-  SINGE_FN bool fetch(Index index, u32 count, Fetched& fetched) const {
+  template <bool kMayBreak, class At>
+  SINGE_FN bool fetch(At index, u32 count, Fetched& fetched) const {
     auto& held = fetched.held;
     if constexpr (kAccess == kScattered) {
 #pragma unroll
       for (u32 k = 0; k < kWidth; ++k) {
         if (k < count) held.lane[k] = layout.element(index + k);
       }
+    } else if constexpr (kAccess == kTwoRows) {
+      const RowPlace first = layout.row_of(index), last = layout.row_of(index + kWidth - 1);
+#pragma unroll
+      for (u32 k = 0; k < kWidth; ++k) {
+        const u32 from_last = kWidth - 1 - k;
+        const bool in_last = last.column >= from_last;
+        held.lane[k] = layout.element_in(in_last ? last.offset : first.offset,
+                                         in_last ? last.column - from_last : first.column + k);
+      }
     } else {
       const Place<T> place = layout.locate(index);
       if (kMayBreak && place.run < count) return false;
       if constexpr (Layout::kHasFill) {
         if (!place.address) {
-          const auto fill = Pack<T, kWidth>::of(Splat<T>{layout.fill()});
-          held = {fill.words};
+          held = {Pack<T, kWidth>::of(Splat<T>{layout.fill()}).words};
           return true;
         }
       }
-      if constexpr (kAccess == kAligned) held.words = load_global<sizeof held>(place.address);
+      if constexpr (kAccess == kAligned) {
+        held.words = load_global<sizeof held, Layout::kFinelyInterleaved>(place.address);
+      }
       if constexpr (kAccess == kWindow) held.fetch(place.address, count, place.end);
       if constexpr (kAccess == kBroadcast) held.value = load(place.address);
     }
@@ -81,8 +92,8 @@ struct Immediate {
 
   u128 bits;
 
-  template <bool kMayBreak>
-  SINGE_FN bool fetch(Index, u32, Fetched&) const {
+  template <bool kMayBreak, class At>
+  SINGE_FN bool fetch(At, u32, Fetched&) const {
     return true;
   }
   SINGE_FN Splat<T> resolve(const Fetched&) const { return {element(0)}; }

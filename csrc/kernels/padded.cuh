@@ -17,8 +17,7 @@ struct PaddedDim {
 };
 
 template <class T, int kRank, Border kBorder>
-struct Padded {
-  using Element = T;
+struct Padded : LayoutOf<T> {
   static constexpr bool kHasFill = kBorder == Border::kConstant;
 
   T* data;
@@ -28,35 +27,58 @@ struct Padded {
 
   SINGE_FN T fill() const { return bit_cast<Pack<T, 16 / sizeof(T)>>(fill_bits)[0]; }
 
-  // A constant border has no address.
-  SINGE_FN Place<T> locate(Index index) const {
-    Index offset = 0, run = 0;
+  SINGE_FN RowPlace row_of(Index index) const {
+    const Index column = kRank > 1 ? dims[0].extent.take(index) : index;
+    Index offset = 0;
     bool in_source = true;
 #pragma unroll
-    for (int d = 0; d < kRank; ++d) {
+    for (int d = 1; d < kRank; ++d) {
       const PaddedDim& dim = dims[d];
-      const Index coordinate = d + 1 < kRank ? dim.extent.take(index) : index;
-      const Signed at = Signed(coordinate) - dim.before;
-      const bool inside = Index(at) < Index(dim.source_extent);
-      if (d == 0) {
-        const Index to_border = inside ? dim.source_extent - at : !kHasFill ? 1 : -at;
-        run = smaller(to_border, dim.extent.divisor - coordinate);
-      }
-      in_source &= inside;
+      const Signed at = Signed(d + 1 < kRank ? dim.extent.take(index) : index) - dim.before;
+      in_source &= is_inside(at, dim);
       offset += Index(source_of(at, dim.source_extent)) * dim.stride;
     }
-    return {kHasFill && !in_source ? nullptr : data + offset, run, end};
+    return {kHasFill && !in_source ? kNoRow : offset, column};
+  }
+
+  SINGE_FN Place<T> locate(Index index) const {
+    const auto [row, column] = row_of(index);
+    const Signed at = Signed(column) - dims[0].before;
+    // Past the source, `-at` wraps around to more than any row.
+    constexpr bool kBorderRuns = kHasFill || kBorder == Border::kCircular;
+    const Index run = is_inside(at, dims[0]) ? dims[0].source_extent - at : kBorderRuns ? -at : 1;
+    return {is_fill(row, at) ? nullptr : address_in(row, at),
+            smaller(run, dims[0].extent.divisor - column), end};
+  }
+
+  SINGE_FN T element_in(Index row, Index column) const {
+    const Signed at = Signed(column) - dims[0].before;
+    return is_fill(row, at) ? fill() : load(address_in(row, at));
   }
 
   SINGE_FN T element(Index index) const {
-    const T* address = locate(index).address;
-    return kHasFill && !address ? fill() : load(address);
+    const auto [row, column] = row_of(index);
+    return element_in(row, column);
   }
 
  private:
+  static constexpr Index kNoRow = ~Index(0);
+
+  static SINGE_FN bool is_inside(Signed at, const PaddedDim& dim) {
+    return Index(at) < Index(dim.source_extent);
+  }
+
+  SINGE_FN bool is_fill(Index row, Signed at) const {
+    return kHasFill && (row == kNoRow || !is_inside(at, dims[0]));
+  }
+
+  SINGE_FN T* address_in(Index row, Signed at) const {
+    return data + Index(row + Index(source_of(at, dims[0].source_extent)) * dims[0].stride);
+  }
+
   static SINGE_FN Signed source_of(Signed at, Signed extent) {
     if constexpr (kBorder == Border::kReflect) {
-      return at < 0 ? -at : at < extent ? at : 2 * (extent - 1) - at;
+      return smaller(larger(at, -at), 2 * (extent - 1) - at);
     } else if constexpr (kBorder == Border::kReplicate) {
       return larger(smaller(at, extent - 1), Signed(0));
     } else if constexpr (kBorder == Border::kCircular) {

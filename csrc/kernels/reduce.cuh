@@ -6,6 +6,7 @@
 // order: one launch, and the same bits every time.
 #pragma once
 
+#include "matrix.cuh"
 #include "operand.cuh"
 #include "rendezvous.cuh"
 #include "rescaled.cuh"
@@ -16,7 +17,6 @@ enum Along { kReduced, kKept };
 
 struct alignas(8) ReduceShape {
   Index kept_slots, reduced_slots;  // a slot is a pack on the packed side, an element on the other
-  Index packed_size;                // the elements of the packed side
   Index row_length;                 // packs do not cross rows of the packed side
   Divider<Index> slots_per_row;
   Index slots_per_split;
@@ -150,30 +150,29 @@ struct Reduce<Program, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit,
     const Span& packed = kAlong == kKept ? kept : reduced;
     const Span& other = kAlong == kKept ? reduced : kept;
     if (packed.count == 0 || other.count == 0) return;
-    const Index index = other.first * packed_size + packed.first;
-    (In::template fetch<false>(index, kWalk == kEven ? kWidth : packed.count, fetched), ...);
+    const Cell cell = {packed.first, other.first};
+    (In::template fetch<false>(cell, kWalk == kEven ? kWidth : packed.count, fetched), ...);
   }
 
   SINGE_FN void absorb(State* states, const Span (&reduced)[kUnroll],
                        const Fetched (&fetched)[kUnroll]) const {
     Lanes<Value, kUnroll * kReducedWidth> batches[kKeptWidth];
-    Lanes<Index, kUnroll * kReducedWidth> positions;
+    Places<kUnroll> places = {{}, this->position_of.dims[0].jump};
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
       const Lanes<Value, kWidth> values = evaluate(In::resolve(fetched[u])...);
-      const Index position = this->position_of(reduced[u].first);
+      places.first[u] = this->position_of(reduced[u].first);
 #pragma unroll
       for (u32 k = 0; k < kWidth; ++k) {
         const u32 step = k % kReducedWidth;
         const bool exists = (kWalk == kEven ? 0 : step) < reduced[u].count;
         batches[k / kReducedWidth].lane[u * kReducedWidth + step] =
             exists ? values[k] : Combiner::neutral();
-        positions.lane[u * kReducedWidth + step] = position + step * this->position_of.dims[0].jump;
       }
     }
 #pragma unroll
     for (int k = 0; k < kKeptWidth; ++k) {
-      states[k] = combiner.absorb(states[k], batches[k], positions);
+      states[k] = combiner.absorb(states[k], batches[k], places);
     }
   }
 
@@ -227,7 +226,7 @@ struct Reduce<Program, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit,
 
   SINGE_FN States collect(u32 group, const Seat& seat) const {
     States states = fresh_states();
-#pragma unroll 2
+#pragma unroll(kStates > 2 ? 2 : 4)
     for (u32 split = seat.reduced; seat.present && split < splits; split += reduced_lanes()) {
       const State* from = partials(group, split, seat);
 #pragma unroll

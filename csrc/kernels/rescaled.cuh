@@ -27,8 +27,8 @@ struct Rescaled {
     return {peak, sum_under(a, peak) + sum_under(b, peak)};
   }
 
-  template <int kSize>
-  SINGE_FN State absorb(State state, Lanes<T, kSize> values, const Lanes<Index, kSize>&) const {
+  template <int kSize, int kPacks>
+  SINGE_FN State absorb(State state, Lanes<T, kSize> values, const Places<kPacks>&) const {
     const T peak = Extreme::combine(state.peak, combine_tree<Extreme, 0, kSize>(values));
 #pragma unroll
     for (T& value : values.lane) value = Terms::term(value, Terms::anchor(peak), T(parameter));

@@ -5,56 +5,68 @@
 
 namespace singe {
 
-template <class T, int kRank, int kDim, int kCapacity>
-struct Spliced {
-  using Element = T;
-  static constexpr bool kHasFill = false;
+// `kSearched` is how many pieces can hold a coordinate, once it is divided by the largest extent.
+template <class T, int kRank, int kDim, int kCapacity, int kSearched>
+struct Spliced : LayoutOf<T> {
+  static constexpr bool kFinelyInterleaved = kCapacity > 4;
 
+  // An element needs only this much, so it is kept apart from the bounds.
   struct Piece {
-    T* data;
-    const T* end;
-    Index first, extent;  // along kDim
+    T* data;  // where coordinate 0 of the whole would lie
     Index strides[kRank];
   };
 
   Piece pieces[kCapacity];
-  Index firsts[kCapacity];  // dense, for the search; unused ones are past every coordinate
+  const T* ends[kCapacity];
+  Index stops[kCapacity];  // along kDim; unused ones are past every coordinate
   Divider<Index> extents[kRank];
+  Divider<Index> largest_extent;
 
-  SINGE_FN Place<T> locate(Index index) const {
-    Index coordinates[kRank];
-#pragma unroll
-    for (int d = 0; d < kRank; ++d) coordinates[d] = d + 1 < kRank ? extents[d].take(index) : index;
-    const Piece piece = piece_at(coordinates[kDim]);
-    coordinates[kDim] -= piece.first;
-    Index offset = 0;
-#pragma unroll
-    for (int d = 0; d < kRank; ++d) offset += coordinates[d] * piece.strides[d];
-    const Index row = kDim == 0 ? piece.extent : extents[0].divisor;
-    return {piece.data + offset, piece.strides[0] == 1 ? row - coordinates[0] : 1, piece.end};
-  }
-
-  SINGE_FN T element(Index index) const { return load(locate(index).address); }
+  SINGE_FN Place<T> locate(Index index) const { return find<(kCapacity > 4)>(index); }
+  SINGE_FN T element(Index index) const { return load(find<(kCapacity > 2)>(index).address); }
 
  private:
-  SINGE_FN Piece piece_at(Index coordinate) const {
-    if constexpr (kCapacity <= 4) {
-      // A few selects cost less than a load.
-      Piece piece = pieces[0];
+  // A few selects cost less than a load from the table, unless there are many to make.
+  template <bool kFromTable>
+  SINGE_FN Place<T> find(Index index) const {
+    Index at[kRank];
+#pragma unroll
+    for (int d = 0; d < kRank; ++d) at[d] = d + 1 < kRank ? extents[d].take(index) : index;
+    if constexpr (kFromTable) {
+      const Spliced* table = through_l1(this);
+      return table->place_in(table_search(table, at[kDim]), at);
+    } else {
+      Place<T> place = place_in(0, at);
 #pragma unroll
       for (int p = 1; p < kCapacity; ++p) {
-        if (coordinate >= firsts[p]) piece = pieces[p];
+        if (at[kDim] >= stops[p - 1]) place = place_in(p, at);
       }
-      return piece;
-    } else {
-      const Spliced* table = through_l1(this);
-      u32 p = 0;
-#pragma unroll
-      for (int step = kCapacity / 2; step > 0; step /= 2) {
-        if (coordinate >= table->firsts[p + step]) p += step;
-      }
-      return table->pieces[p];
+      return place;
     }
+  }
+
+  SINGE_FN u32 table_search(const Spliced* table, Index coordinate) const {
+    u32 p = 0;
+    if constexpr (kCapacity <= 4) {
+#pragma unroll
+      for (int other = 0; other + 1 < kCapacity; ++other) p += coordinate >= stops[other];
+    } else {
+      p = smaller<Index>(largest_extent.quotient(coordinate), kCapacity - kSearched);
+#pragma unroll
+      for (int step = kSearched / 2; step > 0; step /= 2) {
+        if (coordinate >= table->stops[p + step - 1]) p += step;
+      }
+    }
+    return p;
+  }
+
+  SINGE_FN Place<T> place_in(u32 p, const Index (&at)[kRank]) const {
+    const Piece& piece = pieces[p];
+    Index offset = 0;
+#pragma unroll
+    for (int d = 0; d < kRank; ++d) offset += at[d] * piece.strides[d];
+    const Index row_end = kDim == 0 ? stops[p] : extents[0].divisor;
+    return {piece.data + offset, piece.strides[0] == 1 ? row_end - at[0] : 1, ends[p]};
   }
 };
 

@@ -29,7 +29,7 @@ struct Coordinates {
 // `kRunRank` dims of the tile make an output row, and merge to `kColumnRank` in shared memory.
 // `kLoadRank` dims number this input's own runs.
 template <int kSlot, class T, int kRank, int kRunRank, int kColumnRank, int kLoadRank,
-          bool kSwizzled>
+          bool kSwizzled, bool kAhead>
 struct Staged {
   const T* data;
   const u8* end;
@@ -56,7 +56,7 @@ struct Staged {
       const u8* from = reinterpret_cast<const u8*>(corner + run_in_global(run)) - lead + skipped;
       // Tiles at the edges read past their rows, which is harmless up to the end of the storage.
       if (skipped < lead + run_bytes && from < end) {
-        stage_async(swizzle(run_start - lead + skipped), from, smaller<u64>(end - from, kGranule));
+        stage_async<kAhead>(swizzle(run_start - lead + skipped), from, smaller<u64>(end - from, kGranule));
       }
     }
   }

@@ -16,10 +16,10 @@ struct alignas(8) StreamShape {
   Index slots;  // packs, whole or broken
   Index row_length;
   Divider<Index> slots_per_row;
-  // Consecutive blocks go to this many distant parts of the output, which read the same part of a
-  // broadcast input while L2 still holds it.
+  // Consecutive chunks of blocks go to this many distant parts of the output, which read the same
+  // part of a broadcast input while L2 still holds it.
   Divider<Index> ways;
-  Index blocks_per_way;
+  Index chunks_per_way, chunk_shift;
 };
 
 template <class Program, Walk kWalk, int kWidth, int kUnroll, class Inputs, class Outputs>
@@ -34,9 +34,10 @@ struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>> : Stre
   struct Fetched : In::Fetched... {};
 
   SINGE_FN void run() const {
-    Index block = block_index();
-    const Index way = ways.take(block);
-    const Index first_slot = (way * blocks_per_way + block) * (kUnroll * kThreads) + thread_index();
+    Index chunk = block_index() >> chunk_shift;
+    const Index within = block_index() - (chunk << chunk_shift), way = ways.take(chunk);
+    const Index block = ((way * chunks_per_way + chunk) << chunk_shift) + within;
+    const Index first_slot = block * (kUnroll * kThreads) + thread_index();
     Index index[kUnroll];
     bool whole[kUnroll];
     Fetched fetched[kUnroll] = {};

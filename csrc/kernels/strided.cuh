@@ -13,11 +13,21 @@ struct Place {
   const T* end;  // of the storage
 };
 
-template <class T, int kRank>
-struct Strided {
-  using Element = T;
-  static constexpr bool kHasFill = false;
+// An element, as the offset of its row and its place in that.
+struct RowPlace {
+  Index offset, column;
+};
 
+// What most layouts are not.
+template <class T>
+struct LayoutOf {
+  using Element = T;
+  static constexpr bool kHasFill = false;            // some elements have no address
+  static constexpr bool kFinelyInterleaved = false;  // one line of memory may feed several blocks
+};
+
+template <class T, int kRank>
+struct Strided : LayoutOf<T> {
   T* data;
   const T* end;
   Offsets<Index, kRank> offsets;
@@ -27,6 +37,15 @@ struct Strided {
   }
 
   SINGE_FN T element(Index index) const { return load(data + offsets(index)); }
+
+  SINGE_FN RowPlace row_of(Index index) const {
+    const Index column = offsets.dims[1].period.divisor - offsets.run(index);
+    return {offsets(index) - column * offsets.dims[0].jump, column};
+  }
+
+  SINGE_FN T element_in(Index row, Index column) const {
+    return load(data + Index(row + column * offsets.dims[0].jump));
+  }
 };
 
 }  // namespace singe

@@ -14,6 +14,7 @@ namespace singe {
 template <int kRank>
 struct alignas(8) TileShape {
   struct {
+    Divider<u32> period;  // the blocks that go by before the tile moves along this dim
     Divider<u32> tiles;
     Divider<u32> extent;  // of a tile
     u32 last_extent;      // of the last tile
@@ -21,6 +22,9 @@ struct alignas(8) TileShape {
   u32 rows;
   u32 run_scale;  // the elements of a row for each step of its slowest dim
   Divider<u32> packs_per_row;
+  // In a shifted walk, a tile takes over each row at a multiple of this many elements in memory,
+  // and stages a little past its end to make up for it. So no two blocks write to one sector.
+  u32 handover;
 };
 
 template <int kSlot, class T, int kRank, Access kAccess>
@@ -62,12 +66,14 @@ struct Tile<Program, kWalk, kWidth, kRunRank, kBoxRank, kRank, List<In...>, List
   struct Box {
     Point origin;
     u32 extents[kRank];
+    u32 columns;  // to the end of the tensor's rows, or else past all that this tile takes
+    bool starts_rows;
   };
 
-  // One output row of the box: whole packs cover columns [head, head + body).
+  // One output row of the box: whole packs cover columns [head, head + body), and `tail` follow.
   struct Row {
     Point point;
-    u32 head, body, length;
+    u32 head, body, tail;
   };
 
   SINGE_FN void run() const {
@@ -85,38 +91,49 @@ struct Tile<Program, kWalk, kWidth, kRunRank, kBoxRank, kRank, List<In...>, List
       const Row row = find_row(box, number);
       if (column < row.body) emit<kWidth>(box, row, row.head + column);
     }
-    if constexpr (kWalk != kEven) write_row_ends(box);
+    const bool ends_rows = box.columns < 2 * row_length();
+    if (kWalk != kEven && (box.starts_rows || ends_rows)) write_row_ends(box);
   }
 
  private:
+  SINGE_FN u32 row_length() const {
+    return Shape::dims[kRunRank - 1].extent.divisor * Shape::run_scale;
+  }
+
   SINGE_FN Box find_box() const {
     Box box;
-    u32 number = block_index();
 #pragma unroll
     for (int d = 0; d < kRank; ++d) {
       const auto& dim = Shape::dims[d];
-      const u32 tile = d + 1 < kRank ? dim.tiles.take(number) : number;
+      u32 turns = dim.period.quotient(block_index());
+      const u32 tile = dim.tiles.take(turns), later = dim.tiles.divisor - 1 - tile;
       box.origin.along[d] = Index(tile) * dim.extent.divisor;
-      box.extents[d] = tile + 1 == dim.tiles.divisor ? dim.last_extent : dim.extent.divisor;
+      box.extents[d] = later == 0 ? dim.last_extent : dim.extent.divisor;
+      if (d == kRunRank - 1) {
+        box.columns = smaller(later, 2u) * row_length() + dim.last_extent * Shape::run_scale;
+        box.starts_rows = tile == 0;
+      }
     }
     return box;
   }
 
-  // A row outside the tensor has no length.
+  // A row outside the tensor has no columns.
   SINGE_FN Row find_row(const Box& box, u32 number) const {
     Row row = {};
-    row.length = box.extents[kRunRank - 1] * Shape::run_scale;
+    u32 columns = box.columns;
 #pragma unroll
     for (int d = kRunRank; d < kBoxRank; ++d) {
       row.point.along[d] = d + 1 < kBoxRank ? Shape::dims[d].extent.take(number) : number;
-      if (row.point.along[d] >= box.extents[d]) row.length = 0;
+      if (row.point.along[d] >= box.extents[d]) columns = 0;
     }
     if constexpr (kWalk == kShifted) {
       const auto& anchor = first_of(static_cast<const Out&>(*this)...);
       const auto* start = anchor.template row_start<kRunRank, kBoxRank>(box.origin, row.point);
-      row.head = smaller((kWidth - misalignment<kWidth>(start)) % kWidth, row.length);
+      row.head = smaller(-misalignment<128>(start) & (Shape::handover - 1), columns);
     }
-    row.body = kWalk == kEven ? row.length : (row.length - row.head) / kWidth * kWidth;
+    const u32 taken = smaller(columns - row.head, row_length());
+    row.tail = kWalk == kEven ? 0 : taken % kWidth;
+    row.body = taken - row.tail;
     return row;
   }
 
@@ -125,8 +142,9 @@ struct Tile<Program, kWalk, kWidth, kRunRank, kBoxRank, kRank, List<In...>, List
 #pragma unroll 1
     for (u32 item = thread_index(); item < Shape::rows * kWidth; item += kThreads) {
       const Row row = find_row(box, item / kWidth);
+      const u32 first = box.starts_rows ? 0 : row.head;
 #pragma unroll 1
-      for (u32 spare = item % kWidth; spare < row.length - row.body; spare += kWidth) {
+      for (u32 spare = first + item % kWidth; spare < row.head + row.tail; spare += kWidth) {
         emit<1>(box, row, spare < row.head ? spare : spare + row.body);
       }
     }

@@ -9,13 +9,12 @@
 namespace singe {
 namespace {
 
-Kernel& kernel_of(const Launch& launch, int architecture) {
-  const std::array<uint64_t, 2> head = {
-      reinterpret_cast<uintptr_t>(launch.program),
-      uint64_t(architecture) << 16 | launch.resident_blocks << 1 | launch.wide_index | uint64_t(singe_knobs[0] << 16 | singe_knobs[1] | singe_knobs[2] << 4 | singe_knobs[3] << 8 | singe_knobs[4] << 12) << 32};
-  thread_local std::string identity;
-  identity.assign(reinterpret_cast<const char*>(head.data()), sizeof head).append(launch.variant);
-  return Kernel::find(identity);
+Kernel& kernel_of(Step& step, int architecture) {
+  if (step.kernel) return *step.kernel;
+  const Launch& launch = step.launch;
+  step.kernel = &Kernel::find(c10::str(launch.program, " ", architecture, " ", launch.threads, " ",
+                                       launch.resident_blocks, " ", launch.wide_index, launch.variant));
+  return *step.kernel;
 }
 
 class CudaBackend final : public Backend {
@@ -24,15 +23,50 @@ class CudaBackend final : public Backend {
     return {gpu.architecture, gpu.multiprocessors, gpu.l2_bytes};
   }
 
-  void run(Launch& launch, const Problem&, c10::Device device) override {
-    const Gpu& gpu = gpu_at(device.index());
-    Kernel& kernel = kernel_of(launch, gpu.architecture);
+  void run(Step& step, const Request& request) override {
+    const Launch& launch = step.launch;
+    const Gpu& gpu = gpu_at(request.device.index());
+    Kernel& kernel = kernel_of(step, gpu.architecture);
     if (!kernel.is_loaded()) kernel.load(gpu, kernel_source(launch), kernel_name(launch));
-    const c10::DataPtr workspace = attach_workspace(launch, device);
-    void* stream = c10::impl::getDeviceGuardImpl(at::kCUDA)->getStream(device).native_handle();
-    const Grid grid = {unsigned(launch.blocks), unsigned(kThreads), unsigned(launch.shared_bytes)};
-    launch_kernel(gpu, kernel.handle(), grid, stream, launch.parameters.data());
+    void* stream = c10::impl::getDeviceGuardImpl(at::kCUDA)->getStream(request.device).native_handle();
+    const Grid grid = {unsigned(launch.blocks), unsigned(launch.threads), unsigned(launch.shared_bytes)};
+    launch_kernel(gpu, kernel.handle(), grid, stream, request.parameters);
   }
+};
+
+// The plans that a thread used last. Every layer of a model makes the same calls, so even with
+// sizes that change at each step, nearly all are found here.
+class RecentPlans {
+ public:
+  std::vector<Step>& find(const std::vector<int64_t>& shape, Problem& problem, const Target& target) {
+    uint64_t hash = 0;
+    for (const int64_t word : shape) hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+    Entry& entry = entries_[hash >> (64 - kIndexBits)];
+    if (entry.shape != shape) {
+      std::vector<Launch> launches;
+      plan(problem, target, launches);
+      entry = {shape, {std::move_iterator(launches.begin()), std::move_iterator(launches.end())}};
+    }
+    return entry.steps;
+  }
+
+ private:
+  static constexpr int kIndexBits = 10;
+
+  struct Entry {
+    std::vector<int64_t> shape;
+    std::vector<Step> steps;
+  };
+
+  std::vector<Entry> entries_{1 << kIndexBits};
+};
+
+// Kept from call to call, so that a call allocates nothing.
+struct Scratch {
+  RecentPlans plans;
+  Bindings bindings;
+  std::string parameters;
+  std::mt19937_64 tags{std::random_device{}()};
 };
 
 thread_local Backend* meta_backend = nullptr;
@@ -41,9 +75,23 @@ std::atomic<Backend*> cpu_backend = nullptr;
 }  // namespace
 
 void Backend::solve(Problem problem, c10::Device device) {
-  std::vector<Launch> launches;
-  plan(problem, target(device), launches);
-  for (Launch& launch : launches) run(launch, problem, device);
+  thread_local Scratch own;
+  auto& [plans, bindings, parameters, tags] = own;
+  const Target gpu = target(device);
+  bindings.lift_from(problem);
+  bindings.shape.insert(bindings.shape.end(), {gpu.architecture, gpu.multiprocessors, gpu.l2_bytes, singe_knobs[63]});
+  for (Step& step : plans.find(bindings.shape, problem, gpu)) {
+    c10::DataPtr workspace;
+    if (step.launch.workspace_bytes > 0 && !device.is_meta()) {
+      const c10::DeviceGuard guard(device);
+      workspace = c10::GetAllocator(device.type())->allocate(step.launch.workspace_bytes);
+      bindings.values[kRendezvousSlot] = reinterpret_cast<uintptr_t>(workspace.get());
+      // One bit of the tag is always set, since a wiped counter is zero.
+      bindings.values[kRendezvousSlot + 1] = (tags() | (kMaxSplits + 1)) & ~uint64_t(kMaxSplits);
+    }
+    bindings.bind(step.launch, parameters);
+    run(step, {device, parameters.data(), problem, bindings});
+  }
 }
 
 void set_meta_backend(Backend* backend) { meta_backend = backend; }
@@ -107,19 +155,8 @@ Problem problem_over(const Program& program, c10::IntArrayRef sizes) {
   return problem;
 }
 
-void build_kernel(const Launch& launch, int architecture) {
-  kernel_of(launch, architecture).build(kernel_source(launch), architecture);
-}
-
-c10::DataPtr attach_workspace(Launch& launch, c10::Device device) {
-  if (launch.workspace_bytes == 0) return {};
-  thread_local std::mt19937_64 tags(std::random_device{}());
-  const c10::DeviceGuard guard(device);
-  c10::DataPtr workspace = c10::GetAllocator(device.type())->allocate(launch.workspace_bytes);
-  // One bit is set, since a wiped counter is zero.
-  const Rendezvous rendezvous = {workspace.get(), (tags() | (kMaxSplits + 1)) & ~uint64_t(kMaxSplits)};
-  std::memcpy(&launch.parameters[launch.rendezvous_offset], &rendezvous, sizeof rendezvous);
-  return workspace;
+void build_kernel(Step& step, int architecture) {
+  kernel_of(step, architecture).build(kernel_source(step.launch), architecture);
 }
 
 }  // namespace singe

@@ -2,17 +2,33 @@
 #pragma once
 
 #include "ops/shape.h"
-#include "plan/launch.h"
-#include "plan/problem.h"
+#include "plan/bindings.h"
 
 namespace singe {
+
+class Kernel;
+
+struct Step {
+  explicit Step(Launch launch) : launch(std::move(launch)) {}
+
+  Launch launch;
+  Kernel* kernel = nullptr;  // once it has been looked up
+};
+
+// What one call adds to a step.
+struct Request {
+  c10::Device device;
+  void* parameters;
+  const Problem& problem;
+  const Bindings& bindings;
+};
 
 // Takes the planner's launches: a GPU runs them, and `singe_ops.plan` lists them.
 class Backend {
  public:
   virtual ~Backend() = default;
   virtual Target target(c10::Device device) const = 0;
-  virtual void run(Launch& launch, const Problem& problem, c10::Device device) = 0;
+  virtual void run(Step& step, const Request& request) = 0;
 
   void solve(Problem problem, c10::Device device);
 };
@@ -45,9 +61,6 @@ Operand operand_of(const Tensor& tensor, DType dtype, int rank);
 Problem problem_over(const Program& program, c10::IntArrayRef sizes);
 
 // Compiles a launch's kernel into the caches, which needs no GPU.
-void build_kernel(const Launch& launch, int architecture);
-
-// Gives a launch its workspace, if it needs one. The result must live until it is enqueued.
-c10::DataPtr attach_workspace(Launch& launch, c10::Device device);
+void build_kernel(Step& step, int architecture);
 
 }  // namespace singe

@@ -11,10 +11,10 @@ namespace {
 
 struct Recorder final : Backend {
   Target gpu;
-  std::vector<Launch> launches;
+  std::vector<Step> steps;
 
   Target target(c10::Device) const override { return gpu; }
-  void run(Launch& launch, const Problem&, c10::Device) override { launches.push_back(launch); }
+  void run(Step& step, const Request&) override { steps.push_back(step); }
 };
 
 thread_local Recorder recorder;
@@ -38,7 +38,7 @@ IValue describe(const Launch& launch) {
            {"source", kernel_source(launch)},
            {"program", program.text},
            {"blocks", launch.blocks},
-           {"threads", kThreads},
+           {"threads", launch.threads},
            {"shared_bytes", launch.shared_bytes},
            {"width", launch.width},
            {"pack_bytes", launch.pack_bytes},
@@ -56,7 +56,7 @@ void begin_plan(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   const Arguments numbers = torch::jit::last(*stack, 3);
   TORCH_CHECK_VALUE(numbers[1].toInt() > 0, "a GPU has at least one multiprocessor");
   recorder.gpu = {int(numbers[0].toInt()), int(numbers[1].toInt()), numbers[2].toInt()};
-  recorder.launches.clear();
+  recorder.steps.clear();
   set_meta_backend(&recorder);
   torch::jit::drop(*stack, 3);
 }
@@ -65,9 +65,9 @@ void end_plan(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   set_meta_backend(nullptr);
   const bool compiles = torch::jit::pop(*stack).toBool();
   c10::impl::GenericList launches(c10::AnyType::get());
-  for (const Launch& launch : std::exchange(recorder.launches, {})) {
-    if (compiles) build_kernel(launch, recorder.gpu.architecture);
-    launches.push_back(describe(launch));
+  for (Step& step : std::exchange(recorder.steps, {})) {
+    if (compiles) build_kernel(step, recorder.gpu.architecture);
+    launches.push_back(describe(step.launch));
   }
   stack->emplace_back(std::move(launches));
 }

@@ -36,7 +36,7 @@ class Interpreter {
     const Tensor& value = values_[output.node];
     if (output.combiner == Combiner::none) return value;
     const Tensor reduced = portable_reduction(output, dtype, value.expand_symint(sizes), application_.reducing);
-    return convert(reduced, finds_position(output.combiner) ? DType::I64 : dtype, output.dtype);
+    return convert(reduced, is_held_in_int64(dtype) && !finds_position(output.combiner) ? dtype : dtype_of(reduced.scalar_type()), output.dtype);
   }
 
  private:

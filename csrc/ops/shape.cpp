@@ -57,7 +57,7 @@ DimOrder order_of(const Sizes& sizes, const TensorRefs& operands) {
 }  // namespace
 
 bool same_sizes(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
-  return std::ranges::equal(a, b, [](auto& x, auto& y) { return SINGE_KNOWN(x.sym_eq(y)); });
+  return std::ranges::equal(a, b, known_equal);
 }
 
 SymInt checked_sum(const SymInt& a, const SymInt& b) {

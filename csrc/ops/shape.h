@@ -15,8 +15,12 @@ struct Shape {
 // Whether a condition holds, counting one that depends on data as false.
 #define SINGE_KNOWN(condition) TORCH_GUARD_OR_FALSE(condition)
 
-inline bool is_one(const SymInt& size) { return SINGE_KNOWN(size.sym_eq(1)); }
-inline bool is_zero(const SymInt& size) { return SINGE_KNOWN(size.sym_eq(0)); }
+inline bool known_equal(const SymInt& a, const SymInt& b) {
+  if (a.is_heap_allocated() || b.is_heap_allocated()) return SINGE_KNOWN(a.sym_eq(b));
+  return a.as_int_unchecked() == b.as_int_unchecked();
+}
+inline bool is_one(const SymInt& size) { return known_equal(size, 1); }
+inline bool is_zero(const SymInt& size) { return known_equal(size, 0); }
 bool same_sizes(c10::SymIntArrayRef a, c10::SymIntArrayRef b);
 
 // These refuse a result past 64 bits.

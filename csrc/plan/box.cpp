@@ -73,6 +73,13 @@ bool is_transposed(const Problem& problem, const Operand& input) {
   return false;
 }
 
+bool reads_ahead(const Problem& problem, const Operand& input) {
+  // Only the next tiles along the fastest dim come soon enough for L2 to keep the bytes.
+  const Order dense = dense_dims(problem, input);
+  const int64_t row_bytes = dense.empty() ? 0 : problem.dims[dense[0]].size * size_of(input.dtype);
+  return row_bytes >= knob(2, 4096);
+}
+
 Dims choose_box(const Problem& problem, int64_t volume) {
   const Operand& anchor = problem.outputs()[0];
   std::vector<Claim> claims = {{dense_dims(problem, anchor), size_of(anchor.dtype)}};

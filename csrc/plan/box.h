@@ -14,6 +14,9 @@ Order memory_order(const Problem& problem, const Operand& operand);
 // Whether a walk in the output's order reads `input` in short pieces that another order would join.
 bool is_transposed(const Problem& problem, const Operand& input);
 
+// Whether what lies beside a tile's runs of `input` is sure to be wanted by another tile.
+bool reads_ahead(const Problem& problem, const Operand& input);
+
 // The extent of a tile along each dim, for about `volume` elements.
 Dims choose_box(const Problem& problem, int64_t volume);
 

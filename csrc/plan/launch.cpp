@@ -8,6 +8,11 @@
 
 namespace singe {
 
+void Launch::put_bound(int slot, uint64_t addend) {
+  put(addend);
+  relocations.push_back({int(parameters.size() - sizeof addend), slot});
+}
+
 void Launch::put_index(int64_t value, bool narrow) {
   wide_index && !narrow ? put(uint64_t(value)) : put(uint32_t(value));
 }
@@ -42,8 +47,7 @@ std::string kernel_source(const Launch& launch) {
   using std::to_string;
   std::string source = "#define SINGE_INDEX ";
   source += launch.wide_index ? "u64" : "u32";
-  source += "\n#define SINGE_THREADS " + to_string(kThreads);
-  source += "\n#define SINGE_KNOB_TRIGGER " + to_string(knob(1, 0)) + "\n#define SINGE_KNOB_LOAD " + to_string(knob(2, 0)) + "\n#define SINGE_KNOB_STORE " + to_string(knob(3, 0)) + "\n#define SINGE_KNOB_TABLE " + to_string(knob(4, 0));
+  source += "\n#define SINGE_THREADS " + to_string(launch.threads);
   source += "\n#define SINGE_E4M3_SATURATES " + to_string(SINGE_E4M3_SATURATES);
   source += "\n#include \"float8.cuh\"\n#include \"math.cuh\"\n";
   source += "#include \"" + std::string(launch.family) + ".cuh\"\n\nnamespace singe {\n\n";

@@ -22,16 +22,12 @@ struct Target {
 };
 
 inline constexpr int kPackBytes = 16;
-#define kThreads knob(0, 256)
 inline constexpr int kWarpSize = 32;
 inline constexpr int kMaxSharedBytes = 48 << 10;
 inline constexpr size_t kMaxParameterBytes = 32764;
 
-// The first two words of kernels/rendezvous.cuh, which whoever runs the launch fills in.
-struct Rendezvous {
-  void* workspace;
-  uint64_t tag;
-};
+// The bindings of the two fields of kernels/rendezvous.cuh, which whoever runs a launch fills in.
+inline constexpr int kRendezvousSlot = 0;
 inline constexpr int kMaxSplits = 0xfff;
 
 // A launch is written as the kernel's type and the bytes of its fields, side by side. The generated
@@ -50,12 +46,18 @@ struct Launch {
   std::string parameters;
 
   int64_t blocks = 0;
+  int threads = knob(0, 256);
   int shared_bytes = 0;
   int resident_blocks = 0;  // if set, the compiler must fit this many on a multiprocessor
   int width = 1;            // the elements of a pack
   int pack_bytes = 0;
   int64_t workspace_bytes = 0;
-  size_t rendezvous_offset = 0;
+
+  // A word of the parameters, to which a binding is added.
+  struct Relocation {
+    int offset, slot;
+  };
+  std::vector<Relocation> relocations;
 
   template <class... Parts>
   void spell(const Parts&... parts) {
@@ -68,7 +70,8 @@ struct Launch {
     parameters.append(reinterpret_cast<const char*>(&field), sizeof field);
   }
   void align(size_t bytes) { parameters.append(-parameters.size() % bytes, '\0'); }
-  void put_bits(const std::array<std::byte, 16>& bits) { align(8), put(bits); }
+  void put_bound(int slot, uint64_t addend = 0);
+  void put_bound_pair(int slot, uint64_t addend = 0) { put_bound(slot, addend), put_bound(slot + 1); }
 
   // Fields of type Index, or of type u32 if `narrow`.
   void put_index(int64_t value, bool narrow = false);

@@ -46,41 +46,57 @@ Runs padded_runs(const Problem& problem, const Operand& operand) {
     runs.breaks |= inner.before | inner.source_size;
   }
   runs.starts = view.address / size_of(operand.dtype) | or_of_outer(view.strides) | runs.breaks;
-  const bool mirrors = inner.role == Role::kPadded && operand.border != Border::kConstant;
+  const bool mirrors = inner.role == Role::kPadded &&
+                       (operand.border == Border::kReflect || operand.border == Border::kReplicate);
   if (mirrors || operand.layout == Layout::kFolded) runs.breaks |= 1;
-  if (runs.stride == 0) runs.stride = -1;
+  // A mirrored border has no runs, so a wide one leaves too few.
+  if (runs.stride == 0 || (mirrors && (inner.size - inner.source_size) * knob(26, 16) > inner.size)) runs.stride = -1;
   return runs;
 }
 
 void add_strided(Launch& launch, const Problem& problem, const Operand& operand) {
   const Merged merged(problem, operand.view);
   launch.spell("Strided<", traits(operand.dtype).device_type, ", ", merged.sizes.size(), ">");
-  launch.put(operand.view.address);
-  launch.put(operand.view.end);
+  launch.put_bound_pair(operand.view.slot, operand.view.address);
   launch.put_offsets(merged.sizes, merged.strides);
+}
+
+void add_matrix(Launch& launch, const Problem& problem, const Operand& operand, int packed_rank) {
+  Merged packed, other;
+  for (int dim = 0; dim < problem.rank(); ++dim) {
+    (dim < packed_rank ? packed : other).append(problem.dims[dim].size, operand.view.strides[dim]);
+  }
+  if (other.sizes.empty()) other.append(1, 0);
+  launch.spell("Matrix<", traits(operand.dtype).device_type, ", ", packed.sizes.size(), ", ",
+               other.sizes.size(), ">");
+  launch.put_bound_pair(operand.view.slot, operand.view.address);
+  launch.put_offsets(packed.sizes, packed.strides);
+  launch.put_offsets(other.sizes, other.strides);
 }
 
 void add_spliced(Launch& launch, const Problem& problem, const Operand& operand) {
   const int count = operand.pieces.size(), capacity = std::bit_ceil(unsigned(count));
+  const int64_t largest = std::ranges::max_element(operand.pieces, {}, &View::extent)->extent;
+  int64_t first = 0, lag = 0;  // of the piece that dividing by `largest` guesses
+  for (int p = 0; capacity > 4 && p < count; first += operand.pieces[p++].extent) {
+    lag = std::max(lag, p - first / largest);
+  }
   launch.spell("Spliced<", traits(operand.dtype).device_type, ", ", problem.rank(), ", ",
-               problem.dim_with(Role::kSpliced), ", ", capacity, ">");
-  int64_t first = 0;
-  for (int p = 0; p < capacity; ++p) {
-    const View& piece = operand.pieces[std::min(p, count - 1)];
-    launch.put(piece.address);
-    launch.put(piece.end);
-    launch.put_index(first);
-    launch.put_index(piece.extent);
-    for (const int64_t stride : piece.strides) launch.put_index(stride);
-    first += piece.extent;
-  }
-  launch.align(8);
+               problem.dim_with(Role::kSpliced), ", ", capacity, ", ",
+               capacity > 4 ? int(std::bit_ceil(unsigned(lag + 1))) : capacity, ">");
+  const int dim = problem.dim_with(Role::kSpliced);
+  const auto piece_at = [&](int p) -> const View& { return operand.pieces[std::min(p, count - 1)]; };
   first = 0;
-  for (int p = 0; p < capacity; ++p) {
-    launch.put_index(p < count ? first : -1);
-    if (p < count) first += operand.pieces[p].extent;
+  for (int p = 0; p < capacity; first += piece_at(p++).extent) {
+    const View& piece = piece_at(p);
+    launch.put_bound(piece.slot, piece.address - first * piece.strides[dim] * size_of(operand.dtype));
+    for (const int64_t stride : piece.strides) launch.put_index(stride);
   }
+  for (int p = 0; p < capacity; ++p) launch.put_bound(piece_at(p).slot + 1);
+  first = 0;
+  for (int p = 0; p < capacity; ++p) launch.put_index(p < count ? first += piece_at(p).extent : -1);
   for (const Dim& dim : problem.dims) launch.put_divider(dim.size);
+  launch.put_divider(largest);
 }
 
 void add_padded(Launch& launch, const Problem& problem, const Operand& operand) {
@@ -88,9 +104,8 @@ void add_padded(Launch& launch, const Problem& problem, const Operand& operand) 
   launch.spell(operand.layout == Layout::kPadded ? "Padded<" : "Folded<",
                traits(operand.dtype).device_type, ", ", problem.rank(),
                ", Border::", kBorders[static_cast<int>(operand.border)], ">");
-  launch.put(operand.view.address);
-  launch.put(operand.view.end);
-  launch.put_bits(operand.bits);
+  launch.put_bound_pair(operand.view.slot, operand.view.address);
+  launch.put_bound_pair(operand.slot);
   for (int d = 0; d < problem.rank(); ++d) {
     const Dim& dim = problem.dims[d];
     launch.put_divider(dim.size);
@@ -113,7 +128,7 @@ void add_layout(Launch& launch, const Problem& problem, const Operand& operand) 
 }  // namespace
 
 std::string_view name_of(Access access) {
-  constexpr std::string_view kNames[] = {"kAligned", "kWindow", "kBroadcast", "kScattered"};
+  constexpr std::string_view kNames[] = {"kAligned", "kWindow", "kBroadcast", "kTwoRows", "kScattered"};
   return kNames[static_cast<int>(access)];
 }
 
@@ -123,7 +138,8 @@ std::string_view name_of(Walk walk) {
 }
 
 Merged::Merged(const Problem& problem, const View& view) {
-  for (int dim = 0; dim < problem.rank(); ++dim) append(problem.dims[dim].size, view.strides[dim]);
+  append(problem.dims[0].size, view.strides[0]);
+  for (int dim = 1; dim < problem.rank(); ++dim) append(problem.dims[dim].size, view.strides[dim]);
 }
 
 void Merged::append(int64_t size, int64_t stride) {
@@ -145,7 +161,7 @@ Runs runs_of(const Problem& problem, const Operand& operand) {
 }
 
 Access access_for(const Operand& operand, const Runs& runs, int width, bool on_grid) {
-  if (width == 1) return Access::kScattered;
+  if (width == 1) return operand.layout == Layout::kFolded ? Access::kScattered : Access::kAligned;
   if (runs.stride == 0) return Access::kBroadcast;
   if (on_grid && runs.aligned(width)) return Access::kAligned;
   // A window shifts whole registers.
@@ -172,15 +188,15 @@ int widest_pack(const Program& program, std::span<const Operand> operands) {
   return width;
 }
 
-void add_input(Launch& launch, const Problem& problem, int slot, Access access) {
+void add_input(Launch& launch, const Problem& problem, int slot, Access access, int packed_rank) {
   const Operand& operand = problem.operands[slot];
   if (slot > 0) launch.spell(", ");
   if (operand.layout == Layout::kImmediate) {
     launch.spell("Immediate<", slot, ", ", traits(operand.dtype).device_type, ">");
-    return launch.put_bits(operand.bits);
+    return launch.put_bound_pair(operand.slot);
   }
   launch.spell("Input<", slot, ", ");
-  add_layout(launch, problem, operand);
+  packed_rank ? add_matrix(launch, problem, operand, packed_rank) : add_layout(launch, problem, operand);
   launch.spell(", ", name_of(access), ", ", launch.width, ">");
 }
 

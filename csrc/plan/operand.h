@@ -7,7 +7,7 @@
 
 namespace singe {
 
-enum class Access : uint8_t { kAligned, kWindow, kBroadcast, kScattered };
+enum class Access : uint8_t { kAligned, kWindow, kBroadcast, kTwoRows, kScattered };
 enum class Walk : uint8_t { kEven, kRagged, kShifted };
 
 std::string_view name_of(Access access);
@@ -42,7 +42,8 @@ struct FanOut {
   int64_t copies = 1, stride = 0;
 };
 
-void add_input(Launch& launch, const Problem& problem, int slot, Access access);
+// Under a reduction, `packed_rank` is the number of dims on the packed side of its matrix.
+void add_input(Launch& launch, const Problem& problem, int slot, Access access, int packed_rank = 0);
 void add_output(Launch& launch, const Problem& problem, int slot, Access access, FanOut fan = {});
 
 // The dims of a view, with neighbours merged wherever this view alone allows it.

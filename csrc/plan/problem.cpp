@@ -124,8 +124,7 @@ bool needs_wide_index(const Problem& problem) {
       int64_t reach = 0;
       for (int d = 0; d < problem.rank(); ++d) {
         const Dim& dim = problem.dims[d];
-        const bool piece = dim.role == Role::kSpliced && operand.layout == Layout::kSpliced;
-        reach += ((piece ? view.extent : std::max(dim.size, dim.source_size)) - 1) * view.strides[d];
+        reach += (std::max(dim.size, dim.source_size) - 1) * view.strides[d];
       }
       if (reach > kLimit) return true;
     }

@@ -26,6 +26,7 @@ struct View {
   uintptr_t address = 0;
   uintptr_t end = 0;   // of the storage
   int64_t extent = 0;  // of a piece, along the spliced dim
+  int slot = 0;        // of `address` and `end`, among the bindings
   Dims strides;
 };
 
@@ -40,6 +41,7 @@ struct Operand {
   Layout layout;
   Border border = Border::kConstant;
   std::array<std::byte, 16> bits = {};  // an immediate or a constant border, repeated to fill this
+  int slot = 0;                         // of `bits`, among the bindings
   View view;
   std::vector<View> pieces;  // in place of `view`, if spliced
 

@@ -8,13 +8,15 @@ namespace {
 
 // A reduction only reads, and runs at half occupancy, so each thread keeps more loads in flight.
 #define kBytesInFlight knob(20, 64)
-#define kResidentBlocks knob(21, 4)
-constexpr int kMaxLoads = 8;
+#define kResidentThreads knob(21, 1024)
+#define kMaxLoads knob(34, 16)
+constexpr int kMaxValues = 32;      // that a thread holds at once
 constexpr int kMaxStateBytes = 64;  // of all the states of a thread
 #define kRowBytes knob(22, 256)     // that a block reads side by side, if it can
-// Rounds of loads that a thread should get before the work goes to more threads or blocks.
-#define kRounds knob(23, 2)
+// Outputs go to more threads until there are this many waves of them, so that the last hardly counts.
+#define kWaves knob(23, 3)
 
+uint64_t lowest_bit(uint64_t mask) { return mask & -mask; }
 int64_t ceil_power(int64_t n) { return std::bit_ceil(uint64_t(n)); }
 
 struct CombinerTraits {
@@ -29,10 +31,10 @@ CombinerTraits combiner_of(const Program& program, bool wide_index) {
   switch (output.combiner) {
     case Combiner::mean: return {"Mean", size};
     case Combiner::prod: return {"Product", size};
-    case Combiner::amax:
-    case Combiner::any: return {"Max", size};
-    case Combiner::amin:
-    case Combiner::all: return {"Min", size};
+    case Combiner::amax: return {"Max", size};
+    case Combiner::amin: return {"Min", size};
+    case Combiner::any: return {"Any", size};
+    case Combiner::all: return {"All", size};
     case Combiner::argmax: return {"ArgMax", with_position};
     case Combiner::argmin: return {"ArgMin", with_position};
     case Combiner::logsumexp: return {"LogSumExp", 2 * size};
@@ -60,11 +62,12 @@ struct Matrix {
     for (const Dim& dim : problem.dims) (dim.role == Role::kReduced ? reduced : kept) *= dim.size;
     row_length = std::max<int64_t>(fastest.size, 1);
 
-    // Alignment has no say in the width, so the order of additions does not depend on an address.
     const bool dense = leader.layout == Layout::kStrided && leader.view.strides[0] == 1;
     width = dense ? widest_pack(*problem.program, problem.inputs()) : 1;
-    width = std::min<int64_t>(width, ceil_power(row_length));
-    if (!along_reduced) width = std::min(width, kMaxStateBytes / state_bytes);
+    if (!along_reduced) width = std::min(width, kMaxStateBytes / std::max(state_bytes, 8));
+    // A window costs about 60 instructions, so narrower aligned packs are better unless they are tiny.
+    const int aligned = std::min<uint64_t>(width, dense ? lowest_bit(runs_of(problem, leader).starts | row_length) : 1);
+    if (aligned * size_of(leader.dtype) >= knob(33, 4) || row_length < knob(35, 8) * width) width = aligned;
     pack_bytes = width * largest_element(problem.inputs());
     slots_per_row = divide_up(row_length, width);
     kept_slots = along_reduced ? kept : kept / row_length * slots_per_row;
@@ -75,48 +78,73 @@ struct Matrix {
 // How a block's threads spread over the matrix; see `ReduceShape`.
 struct Seating {
   int64_t near = 1, kept = 1, far = 1;
-  int owned = 1, unroll = 1;
+  int threads, owned = 1, unroll = 1;
+  int64_t groups = 1, rounds = 1;
 
   int64_t reduced() const { return near * far; }
 };
 
-Seating seat_threads(const Matrix& matrix, int loads, int most_owned, const Target& target) {
-  // Many outputs fill the GPU by themselves. With few, every thread that can load should.
-  const int64_t all_threads = int64_t(target.multiprocessors) * kResidentBlocks * kThreads;
-  const bool plenty = matrix.kept_slots * matrix.reduced_slots >= all_threads * loads * kRounds;
-  const int64_t useful =
-      ceil_power(divide_up(matrix.reduced_slots, loads * (plenty ? kRounds : 1)));
-  const int64_t side_by_side = std::max(kRowBytes / matrix.pack_bytes, 1);
+struct Appetite {
+  int loads;        // of a thread in one round
+  int state_bytes;  // for one kept slot
+};
 
-  Seating seating;
+// Gives each output as few threads as coalescing and a full GPU need: merging them costs a round.
+Seating seat_threads(const Matrix& matrix, Appetite appetite, int threads, int64_t resident) {
+  const int64_t useful = ceil_power(divide_up(matrix.reduced_slots, appetite.loads));
+  const int64_t needed = std::min(useful, ceil_power(divide_up(kWaves * resident, matrix.kept_slots)));
+  const int64_t side_by_side = std::max(kRowBytes / matrix.pack_bytes, 1);
+  const int64_t line = std::max(knob(29, 128) / matrix.pack_bytes, 1);
+
+  Seating seating = {.threads = threads};
   if (!matrix.along_reduced) {
     const int64_t across = divide_up(matrix.slots_per_row, divide_up(matrix.slots_per_row, side_by_side));
-    seating.far = std::min(useful, kThreads / across);
-  } else if (matrix.interleaved && matrix.slots_per_row < side_by_side / 2 &&
-             matrix.reduced_slots > matrix.slots_per_row) {
+    const int64_t coalescing = std::min(useful, matrix.interleaved ? divide_up(line, across) : 1);
+    seating.far = std::min(std::max(needed, coalescing), threads / across);
+  } else if (matrix.interleaved && matrix.slots_per_row < line && matrix.reduced_slots > matrix.slots_per_row) {
     seating.near = std::min<int64_t>(ceil_power(matrix.slots_per_row), kWarpSize);
-    const int64_t across = std::min(matrix.kept_slots, side_by_side / seating.near);
-    seating.far = std::clamp<int64_t>(useful / seating.near, 1, kThreads / (seating.near * across));
+    const int64_t across = std::min(matrix.kept_slots, std::max<int64_t>(side_by_side / seating.near, 1));
+    seating.far = std::clamp<int64_t>(needed / seating.near, 1, threads / (seating.near * across));
   } else {
-    seating.near = std::min<int64_t>(useful, kWarpSize);
-    seating.far = std::min<int64_t>(useful, kThreads) / seating.near;
+    const int64_t lanes = std::min<int64_t>(std::max(needed, std::min(useful, line)), threads);
+    seating.near = std::min<int64_t>(lanes, kWarpSize);
+    seating.far = lanes / seating.near;
   }
-  seating.kept = std::min(kThreads / seating.reduced(), matrix.kept_slots);
-  seating.unroll = std::min<int64_t>(loads, ceil_power(divide_up(matrix.reduced_slots, seating.reduced())));
-  if (plenty) seating.owned = std::min(loads / seating.unroll, most_owned);
+  seating.kept = std::min(threads / seating.reduced(), matrix.kept_slots);
+
+  const int64_t own_slots = divide_up(matrix.reduced_slots, seating.reduced());
+  seating.unroll = std::min<int64_t>(appetite.loads, ceil_power(own_slots));
+  // Rounds of equal size waste no lanes, but make more kernels: that pays only for large problems.
+  if (own_slots > 0 && own_slots < 4 * appetite.loads && matrix.kept_slots * seating.reduced() >= resident) {
+    seating.unroll = divide_up(own_slots, divide_up(own_slots, appetite.loads));
+  }
+  if (matrix.kept_slots * seating.reduced() >= kWaves * resident) {
+    seating.owned = std::min(appetite.loads / seating.unroll, kMaxStateBytes / appetite.state_bytes);
+  }
+  seating.groups = divide_up(matrix.kept_slots, seating.kept * seating.owned);
+  seating.rounds = std::max<int64_t>(divide_up(own_slots, seating.unroll), 1);
   return seating;
 }
 
-// How many blocks share each group of outputs. They should all run at once, or else in so many
-// waves that the last one hardly matters.
-int64_t choose_splits(int64_t groups, int64_t rounds, const Target& target) {
-  const int64_t resident = target.multiprocessors * kResidentBlocks;
-  int64_t splits = resident / groups;
-  if (splits * groups * 10 < resident * 7 || knob(24, 0)) {
-    splits = std::max(splits, std::min(divide_up(knob(24, 4) * resident, groups), rounds / kRounds));
+// Blocks that meet through memory add microseconds at the very end, so larger blocks come first.
+Seating choose_seating(const Matrix& matrix, Appetite appetite, int64_t resident) {
+  Seating seating = seat_threads(matrix, appetite, 256, resident);
+  const bool large = matrix.kept_slots * matrix.reduced_slots >= resident * appetite.loads;
+  const int most = knob(31, 512);
+  while (large && seating.threads < most && seating.groups * seating.threads * 10 < resident * 7) {
+    seating = seat_threads(matrix, appetite, 2 * seating.threads, resident);
   }
+  return seating;
+}
+
+// How many blocks share each group of outputs: as many as can all run at once.
+int64_t choose_splits(const Seating& seating, int64_t resident) {
   // Meeting other blocks takes about as long as two rounds of loads.
-  return rounds <= 3 ? 1 : std::clamp<int64_t>(splits, 1, std::min<int64_t>(rounds, kMaxSplits));
+  if (seating.rounds <= 3) return 1;
+  const int64_t blocks = resident / seating.threads;
+  int64_t splits = blocks / seating.groups;
+  if (splits == 1 && seating.groups * 10 < blocks * 8) splits = 2 * blocks / seating.groups;
+  return std::clamp<int64_t>(splits, 1, std::min<int64_t>(seating.rounds, kMaxSplits));
 }
 
 // The same problem, over one side of the matrix alone.
@@ -161,28 +189,27 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   for (const Operand& input : problem.inputs()) {
     if (input.layout == Layout::kStrided && input.view.strides[0] != 0) loaded += width * size_of(input.dtype);
   }
-  const int affordable = program.nodes.size() > 32 ? 1 : kMaxLoads;
+  const int affordable = program.nodes.size() > 32 ? 1 : std::min(kMaxLoads, std::max(kMaxValues / width, 1));
   const int loads = std::bit_floor(unsigned(std::clamp(kBytesInFlight / std::max(loaded, 1), 1, affordable)));
   const int slot_state_bytes = kept_width * combiner.state_bytes;
-  const Seating seating = seat_threads(matrix, loads, kMaxStateBytes / slot_state_bytes, target);
+  const int64_t resident = int64_t(target.multiprocessors) * kResidentThreads;
+  const Seating seating = choose_seating(matrix, {loads, slot_state_bytes}, resident);
 
-  const int64_t groups = divide_up(matrix.kept_slots, seating.kept * seating.owned);
-  const int64_t round = seating.reduced() * seating.unroll;
-  const int64_t rounds = std::max<int64_t>(divide_up(matrix.reduced_slots, round), 1);
-  const int64_t rounds_per_split = divide_up(rounds, choose_splits(groups, rounds, target));
-  const int64_t splits = divide_up(rounds, rounds_per_split);
+  const int64_t groups = seating.groups, round = seating.reduced() * seating.unroll;
+  const int64_t rounds_per_split = divide_up(seating.rounds, choose_splits(seating, resident));
+  const int64_t splits = divide_up(seating.rounds, rounds_per_split);
+  launch.threads = seating.threads;
   const int thread_state_bytes = seating.owned * slot_state_bytes;
   launch.blocks = groups * splits;
   launch.pack_bytes = matrix.pack_bytes;
-  if (program.nodes.size() <= 32 && loaded <= kBytesInFlight) launch.resident_blocks = kResidentBlocks;
-  if (seating.far > 1) launch.shared_bytes = kThreads * thread_state_bytes;
+  if (program.nodes.size() <= 32 && loaded <= kBytesInFlight) launch.resident_blocks = kResidentThreads / launch.threads;
+  if (seating.far > 1) launch.shared_bytes = launch.threads * thread_state_bytes;
   if (splits > 1) {
     launch.workspace_bytes = round_up(groups, 2) * 8 + launch.blocks * seating.kept * thread_state_bytes;
   }
 
   launch.put_index(matrix.kept_slots);
   launch.put_index(matrix.reduced_slots);
-  launch.put_index(matrix.along_reduced ? matrix.reduced : matrix.kept);
   launch.put_index(matrix.row_length);
   launch.put_divider(matrix.slots_per_row);
   launch.put_index(rounds_per_split * round);
@@ -202,7 +229,8 @@ Launch plan_reduce(Problem& problem, const Target& target) {
                seating.unroll, splits > 1 ? ", true, " : ", false, ", positions.sizes.size(), ", List<");
   for (int slot = 0; slot < std::ssize(problem.inputs()); ++slot) {
     const Operand& input = problem.operands[slot];
-    add_input(launch, problem, slot, access_for(input, runs_of(problem, input), width, even));
+    add_input(launch, problem, slot, access_for(input, runs_of(problem, input), width, even),
+              std::ranges::count(problem.dims, packed_role, &Dim::role));
   }
   launch.spell(">, ");
   const Problem kept = side_of(problem, Role::kPlain);
@@ -213,8 +241,7 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   launch.spell(">");
 
   launch.put(result.combiner == Combiner::mean ? double(matrix.reduced) : result.order);
-  launch.rendezvous_offset = launch.parameters.size();
-  launch.put(Rendezvous{});
+  launch.put_bound_pair(kRendezvousSlot);
   return launch;
 }
 

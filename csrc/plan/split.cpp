@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "plan/operand.h"
 #include "plan/strategies.h"
 
 namespace singe {
@@ -34,7 +35,9 @@ Problem pieces_of(const Problem& problem, size_t first, size_t count, int64_t st
 bool is_worth_tiling(Problem part) {
   if (part.elements() * size_of(part.operands[0].dtype) < kSmallestPartBytes) return false;
   simplify(part, part.outputs()[0].view);
-  return wants_tiles(part);
+  // Parts that interleave finely in the output would each write fractions of its sectors.
+  const int64_t row_bytes = runs_of(part, part.outputs()[0]).length * size_of(part.outputs()[0].dtype);
+  return row_bytes >= 128 && wants_tiles(part);
 }
 
 size_t most_pieces(const Problem& problem) {
@@ -60,7 +63,7 @@ std::vector<Problem> split_spliced(const Problem& problem) {
   };
   for (size_t p = 0; p < pieces.size(); ++p) {
     const bool alone = pieces[p].extent * slice_bytes >= kSmallestPartBytes &&
-                       pieces[p].strides[0] != 1 && is_worth_tiling(pieces_of(problem, p, 1, start));
+                       is_worth_tiling(pieces_of(problem, p, 1, start));
     if (alone || p - first == most) close_before(p);
     start += pieces[p].extent;
     if (alone) close_before(p + 1);

@@ -7,12 +7,14 @@ namespace singe {
 namespace {
 
 // Below this many packs a run, mending the broken ones costs more than going by elements.
-#define kShortRun knob(5, 4)
-// With a multiprocessor's 2048 threads, twice what it takes to cover the latency of memory.
-#define kBytesInFlight knob(6, 32)
+#define kShortRun knob(5, 12)
+// With a multiprocessor's 2048 threads, enough to cover the latency of memory. Twice as much was 1 to
+// 2% slower on an H200, except where finding an address takes long.
+#define kBytesInFlight knob(6, 16)
 constexpr int kMaxUnroll = 8;
 constexpr int kMaxLanes = 16;  // a thread's elements that each need their own address or arithmetic
-constexpr int kMaxFanOut = 32;
+// More stores in a row from one thread are slower than reading again from L2.
+#define kMaxFanOut knob(7, 4)
 
 bool only_strided(const Problem& problem) {
   return std::ranges::all_of(problem.operands, [](const Operand& operand) {
@@ -22,16 +24,18 @@ bool only_strided(const Problem& problem) {
 
 // Takes out a dim that no input varies along, so that each value is read and computed once.
 FanOut take_fan_out(Problem& problem, int width) {
-  if (problem.outputs().size() > 1 || !only_strided(problem) || knob(7, 0)) return {};
+  if (problem.outputs().size() > 1 || !only_strided(problem)) return {};
   const Operand& output = problem.outputs()[0];
   const int64_t line = 128 / size_of(output.dtype);
   for (int dim = 1; dim < problem.rank(); ++dim) {
-    const FanOut fan = {problem.dims[dim].size, output.view.strides[dim]};
+    FanOut fan = {kMaxFanOut, output.view.strides[dim]};
+    while (problem.dims[dim].size % fan.copies != 0) --fan.copies;
     const bool repeats = std::ranges::all_of(problem.inputs(), [&](const Operand& input) {
       return input.layout == Layout::kImmediate || input.view.strides[dim] == 0;
     });
-    if (!repeats || fan.copies > kMaxFanOut || fan.stride % width != 0 || fan.stride < line) continue;
-    problem.dims[dim].size = 1;
+    if (!repeats || fan.copies == 1 || fan.stride % width != 0 || fan.stride < line) continue;
+    problem.dims[dim].size /= fan.copies;
+    problem.operands.back().view.strides[dim] *= fan.copies;
     simplify(problem, output.view);
     return fan;
   }
@@ -58,7 +62,7 @@ int64_t ways_for_reuse(const Problem& problem, const Target& target) {
     int64_t periods = 1;
     for (int dim = problem.rank(); input.layout == Layout::kStrided && dim-- > 1;) {
       periods *= problem.dims[dim].size;
-      const bool evicted = traffic / periods > target.l2_bytes / knob(8, 4);
+      const bool evicted = traffic / periods > target.l2_bytes / knob(8, 2);
       if (input.view.strides[dim] == 0 && input.view.strides[dim - 1] != 0 && evicted) {
         ways = std::max(ways, periods);
       }
@@ -66,6 +70,15 @@ int64_t ways_for_reuse(const Problem& problem, const Target& target) {
   }
   return ways;
 }
+
+Access access_by_elements(const Problem& problem, const Operand& input, const Runs& runs, int width) {
+  const bool padded = input.layout == Layout::kPadded && problem.dims[0].size >= width;
+  const bool deep = input.layout == Layout::kStrided && runs.length >= width &&
+                    Merged(problem, input.view).sizes.size() > knob(25, 2);
+  return width > 2 && (padded || deep) ? Access::kTwoRows : Access::kScattered;
+}
+
+bool by_elements(Access access) { return access == Access::kTwoRows || access == Access::kScattered; }
 
 struct Choices {
   int width;
@@ -82,11 +95,13 @@ Choices choose_access(const Problem& problem, const Runs& anchor, int width) {
     const Runs runs = runs_of(problem, input);
     const bool unbroken = runs.breaks == 0 || (!shifted && runs.unbroken(width));
     const bool worthwhile = unbroken || runs.length >= kShortRun * width;
-    access.push_back(worthwhile ? access_for(input, runs, width, !shifted) : Access::kScattered);
+    const Access by_runs = access_for(input, runs, width, !shifted);
+    const bool by_packs = (worthwhile || width == 1) && by_runs != Access::kScattered;
+    access.push_back(by_packs ? by_runs : access_by_elements(problem, input, runs, width));
     if (access.back() == Access::kScattered && input.layout == Layout::kFolded && width > 1) {
       return choose_access(problem, anchor, 1);
     }
-    breaks |= access.back() != Access::kScattered && !unbroken;
+    breaks |= by_packs && !unbroken;
   }
   for (const Operand& output : problem.outputs()) {
     const Operand& first = problem.outputs()[0];
@@ -99,18 +114,22 @@ Choices choose_access(const Problem& problem, const Runs& anchor, int width) {
 
 int choose_unroll(const Problem& problem, const Choices& choices, int64_t slots,
                   const Target& target) {
-  int loaded = 0, most = kMaxUnroll;
+  int loaded = 0, wanted = kBytesInFlight, most = kMaxUnroll;
   const bool long_program = problem.program->nodes.size() > 16;
   for (size_t slot = 0; slot < problem.inputs().size(); ++slot) {
     const Operand& input = problem.operands[slot];
     const Access access = choices.access[slot];
     if (input.layout == Layout::kImmediate || access == Access::kBroadcast) continue;
     loaded += choices.width * size_of(input.dtype);
-    if (access == Access::kScattered || long_program) most = std::min(most, kMaxLanes / choices.width);
+    if (by_elements(access) || long_program) most = std::min(most, kMaxLanes / choices.width);
     if (input.layout == Layout::kFolded) most = 1;
+    const bool searches = input.layout != Layout::kStrided;
+    const bool mends = choices.walk != Walk::kEven;
+    const int factor = searches && mends && input.layout == Layout::kSpliced ? 4 : searches || (mends && knob(27, 0) == 0) ? 2 : 1;
+    wanted = std::max(wanted, kBytesInFlight * factor);
   }
   if (problem.program->nodes.size() > 128) most = 1;
-  const int unroll = std::bit_floor(unsigned(std::clamp(kBytesInFlight / std::max(loaded, 4), 1, most)));
+  const int unroll = std::bit_floor(unsigned(std::clamp(wanted / std::max(loaded, 2), 1, most)));
   // A small problem waits on latency alone, and does best spread over all multiprocessors.
   return slots < int64_t(target.multiprocessors) * knob(9, 2048) ? 1 : unroll;
 }
@@ -119,6 +138,7 @@ int choose_unroll(const Problem& problem, const Choices& choices, int64_t slots,
 
 Launch plan_stream(Problem& problem, const Target& target) {
   Launch launch("stream", *problem.program, needs_wide_index(problem));
+  launch.threads = knob(0, 128);
   const int widest = widest_pack(*problem.program, problem.operands);
   const FanOut fan = take_fan_out(problem, widest);
   const Runs anchor = runs_of(problem, problem.outputs()[0]);
@@ -132,19 +152,21 @@ Launch plan_stream(Problem& problem, const Target& target) {
   const int64_t slots = problem.elements() / row_length * slots_per_row;
   const int unroll = choose_unroll(problem, choices, slots, target);
   const int64_t ways = ways_for_reuse(problem, target);
-  const int64_t blocks_per_way = divide_up(slots, ways * unroll * kThreads);
-  launch.blocks = ways * blocks_per_way;
+  const int chunk_shift = ways > 1 ? knob(18, 8) : 0;
+  const int64_t chunks_per_way = divide_up(slots, ways * unroll * launch.threads << chunk_shift);
+  launch.blocks = ways * chunks_per_way << chunk_shift;
   launch.pack_bytes = width * largest_element(problem.operands);
   launch.resident_blocks = knob(10, 0);
   if (choices.walk != Walk::kEven) {
-    launch.shared_bytes = kThreads * unroll * (launch.wide_index ? 8 : 4);
+    launch.shared_bytes = launch.threads * unroll * (launch.wide_index ? 8 : 4);
   }
 
   launch.put_index(slots);
   launch.put_index(row_length);
   launch.put_divider(slots_per_row);
   launch.put_divider(ways);
-  launch.put_index(blocks_per_way);
+  launch.put_index(chunks_per_way);
+  launch.put_index(chunk_shift);
   launch.spell("Stream<Program, ", name_of(choices.walk), ", ", width, ", ", unroll, ", List<");
   const int inputs = problem.inputs().size();
   for (int slot = 0; slot < inputs; ++slot) add_input(launch, problem, slot, choices.access[slot]);

@@ -1,4 +1,5 @@
 #include <bit>
+#include <utility>
 
 #include "plan/box.h"
 #include "plan/operand.h"
@@ -11,6 +12,7 @@ namespace {
 // A smaller problem lives in L2, and waits for a tile's barrier longer than for scattered reads.
 #define kSmallestTiled knob(15, 1 << 16)
 constexpr int kBankRow = 128;
+constexpr int64_t kLargeInput = 4 << 20;
 
 // A problem with its dims in the three groups of kernels/tile.cuh.
 struct Tiling {
@@ -18,6 +20,7 @@ struct Tiling {
   Dims box;
   int run_rank = 1, box_rank = 1;
   int64_t run_scale = 1, rows = 1;
+  int64_t halo = 0;  // steps of the row's slowest dim that are staged past the box
 
   Tiling(const Problem& whole, int64_t volume) : problem(whole) {
     const Dims extents = choose_box(whole, volume);
@@ -32,6 +35,7 @@ struct Tiling {
   }
 
   int64_t row_length() const { return run_scale * box[run_rank - 1]; }
+  int64_t staged(int dim) const { return box[dim] + (dim == run_rank - 1 ? halo : 0); }
   int64_t tiles(int dim) const { return divide_up(problem.dims[dim].size, box[dim]); }
   int64_t last_extent(int dim) const { return problem.dims[dim].size - (tiles(dim) - 1) * box[dim]; }
 
@@ -65,9 +69,9 @@ struct Staging {
     Order outer;
     run_bytes = size;
     for (const int dim : memory_order(tiling.problem, input)) {
-      const int64_t extent = tiling.box[dim], stride = input.view.strides[dim] * size;
+      const int64_t extent = tiling.staged(dim), stride = input.view.strides[dim] * size;
       const bool in_run = outer.empty() && stride <= run_bytes + kGranule;
-      if (tiling.tiles(dim) > 1) starts |= stride * extent;
+      if (tiling.tiles(dim) > 1) starts |= stride * tiling.box[dim];
       if (extent > 1 && !in_run) starts |= stride, outer.push_back(dim);
       if (extent > 1 && in_run) run_bytes += (extent - 1) * (shared_strides[dim] = stride);
     }
@@ -80,8 +84,8 @@ struct Staging {
       const int64_t pitch = bytes + (uint64_t(stride * size - bytes) % kGranule);
       global_pitch.push_back(stride);
       shared_pitch.push_back(shared_strides[dim] = pitch);
-      run_counts.push_back(tiling.box[dim]);
-      bytes = pitch * tiling.box[dim];
+      run_counts.push_back(tiling.staged(dim));
+      bytes = pitch * tiling.staged(dim);
     }
     bytes = round_up(bytes + slack, kBankRow);
     if (run_counts.empty()) run_counts = Dims(1, 1), global_pitch = shared_pitch = Dims(1, 0);
@@ -95,13 +99,13 @@ int64_t add_staged(Launch& launch, const Tiling& tiling, int slot) {
   if (slot > 0) launch.spell(", ");
   if (input.layout == Layout::kImmediate) {
     launch.spell("Unstaged<", slot, ", ", type, ">");
-    launch.put_bits(input.bits);
+    launch.put_bound_pair(input.slot);
     return 0;
   }
   const Staging staging(tiling, input);
   Merged columns;
   for (int dim = 0; dim < tiling.run_rank; ++dim) {
-    columns.append(tiling.box[dim], staging.shared_strides[dim]);
+    columns.append(tiling.staged(dim), staging.shared_strides[dim]);
   }
 
   // Threads side by side read `step` bytes apart. If 2^k divides it, bits k to k + 2 of the address
@@ -115,9 +119,9 @@ int64_t add_staged(Launch& launch, const Tiling& tiling, int slot) {
   const int swizzle_mask = ((1 << std::min(k, 7)) - 1) & (kBankRow - kGranule);
 
   launch.spell("Staged<", slot, ", ", type, ", ", tiling.problem.rank(), ", ", tiling.run_rank, ", ",
-               columns.sizes.size(), ", ", staging.run_counts.size(), swizzle_mask ? ", true>" : ", false>");
-  launch.put(input.view.address);
-  launch.put(input.view.end);
+               columns.sizes.size(), ", ", staging.run_counts.size(), swizzle_mask ? ", true" : ", false",
+               reads_ahead(tiling.problem, input) ? ", true>" : ", false>");
+  launch.put_bound_pair(input.view.slot, input.view.address);
   for (const int64_t stride : input.view.strides) launch.put_index(stride);
   launch.put_offsets(staging.run_counts, staging.global_pitch);
   launch.put_offsets(staging.run_counts, staging.shared_pitch, true);
@@ -143,12 +147,22 @@ void add_tile_output(Launch& launch, const Tiling& tiling, int slot, Walk walk) 
   launch.spell(slot > 0 ? ", " : "", "TileOutput<", slot, ", ", traits(output.dtype).device_type, ", ",
                tiling.problem.rank(), ", ",
                name_of(dense && aligned ? Access::kAligned : Access::kScattered), ">");
-  launch.put(output.view.address);
+  launch.put_bound(output.view.slot, output.view.address);
   for (const int64_t stride : output.view.strides) launch.put_index(stride);
   launch.align(8);
 }
 
-std::optional<Launch> plan_tiling(const Tiling& tiling) {
+// Blocks take tiles in this order of dims. Those that a large input is broadcast along come first,
+// so that L2 serves the repeats.
+Order block_order(const Problem& problem) {
+  return order_by(problem.rank(), [&](int dim) {
+    return std::ranges::none_of(problem.inputs(), [&](const Operand& input) {
+      return footprint(problem, input) >= kLargeInput && input.view.strides[dim] == 0;
+    });
+  });
+}
+
+std::optional<Launch> plan_tiling(Tiling tiling) {
   const Problem& problem = tiling.problem;
   const Operand& anchor = problem.outputs()[0];
   Launch launch("tile", *problem.program, needs_wide_index(problem));
@@ -158,14 +172,27 @@ std::optional<Launch> plan_tiling(const Tiling& tiling) {
   int width = anchor.view.strides[0] == 1 ? widest_pack(*problem.program, problem.operands) : 1;
   width = std::min(width, knob(17, 16));
   while (width > 1 && (starts | lengths) % width != 0 && tiling.row_length() < 4 * width) width /= 2;
-  const Walk walk = starts % width ? Walk::kShifted : lengths % width ? Walk::kRagged : Walk::kEven;
+  const int sector = std::max(knob(28, 32) / size_of(anchor.dtype), width);
+  const bool cuts_rows = tiling.tiles(tiling.run_rank - 1) > 1 && anchor.view.strides[0] == 1;
+  while (cuts_rows && tiling.row_length() % width != 0) width /= 2;
+  const bool whole_sectors = tiling.row_length() % sector == 0 && tiling.row_length() >= 2 * sector;
+  const int handover = cuts_rows && whole_sectors ? sector : width;
+  const Walk walk = starts % handover ? Walk::kShifted : lengths % width ? Walk::kRagged : Walk::kEven;
+  if (walk == Walk::kShifted && cuts_rows) {
+    const int64_t lowest_bit = starts & -starts;
+    tiling.halo = divide_up(handover - lowest_bit, tiling.run_scale);
+  }
   launch.width = width;
   launch.pack_bytes = width * largest_element(problem.operands);
   launch.resident_blocks = knob(10, 0);
 
   launch.blocks = 1;
+  Dims periods(problem.rank(), 1);
+  for (const int dim : block_order(problem)) {
+    periods[dim] = std::exchange(launch.blocks, launch.blocks * tiling.tiles(dim));
+  }
   for (int dim = 0; dim < problem.rank(); ++dim) {
-    launch.blocks *= tiling.tiles(dim);
+    launch.put_divider(periods[dim], true);
     launch.put_divider(tiling.tiles(dim), true);
     launch.put_divider(tiling.box[dim], true);
     launch.put_index(tiling.last_extent(dim), true);
@@ -173,6 +200,7 @@ std::optional<Launch> plan_tiling(const Tiling& tiling) {
   launch.put_index(tiling.rows, true);
   launch.put_index(tiling.run_scale, true);
   launch.put_divider(tiling.row_length() / width, true);
+  launch.put_index(handover, true);
 
   launch.spell("Tile<Program, ", name_of(walk), ", ", width, ", ", tiling.run_rank, ", ",
                tiling.box_rank, ", ", problem.rank(), ", List<");
@@ -202,9 +230,9 @@ bool wants_tiles(const Problem& problem) {
 std::optional<Launch> plan_tiles(const Problem& problem, const Target& target) {
   int64_t volume = kTileBytes / largest_element(problem.operands);
   // Enough tiles to go round, while each still gives its threads a pack.
-  const int64_t least = int64_t(kThreads) * kPackBytes / largest_element(problem.operands);
+  const int64_t least = int64_t(256) * kPackBytes / largest_element(problem.operands);
   while (volume > least && problem.elements() < volume * target.multiprocessors * 4) volume /= 2;
-  for (; volume >= kThreads; volume /= 2) {
+  for (; volume >= 256; volume /= 2) {
     if (std::optional<Launch> launch = plan_tiling(Tiling(problem, volume))) return launch;
   }
   return std::nullopt;

@@ -126,7 +126,10 @@ void Builder::output(Value value) {
 }
 
 void Builder::reduce(Combiner combiner, Value value, DType result, double order) {
-  program_.outputs.push_back({convert(value.node, computed(value.dtype)), result, combiner, order});
+  // A register holds 32 bits, and narrower integers would be cut to size after every step.
+  const bool narrow = is_in(value.dtype, kIntegral) && size_of(value.dtype) < 4;
+  const NodeId node = convert(value.node, narrow ? DType::I32 : computed(value.dtype));
+  program_.outputs.push_back({node, result, combiner, order});
 }
 
 }  // namespace singe

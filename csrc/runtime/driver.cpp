@@ -6,8 +6,6 @@
 #include "runtime/shared_library.h"
 #include "support/memo.h"
 
-extern "C" int singe_knobs[64];
-
 namespace singe {
 namespace {
 
@@ -124,7 +122,7 @@ void launch_kernel(const Gpu& gpu, KernelHandle kernel, Grid grid, void* stream,
   // From sm_90 on, a kernel may be set up while the one before it drains.
   LaunchAttribute overlap = {kProgrammaticStreamSerialization, {1}};
   const LaunchConfig config = {{grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes,
-                               stream,              &overlap,             gpu.architecture >= 90 && !singe_knobs[30]};
+                               stream,              &overlap,             gpu.architecture >= 90};
   check(driver().cuLaunchKernelEx(&config, kernel, &parameters, nullptr), "launching a kernel");
 }
 

@@ -58,7 +58,7 @@ inline u32 shuffle_xor(u32 word, u32 lane_mask) {
   return emulated_exchange(word, false)[(thread_index() ^ lane_mask) % kWarpSize];
 }
 
-template <int kBytes>
+template <int kBytes, bool kWholeLine = false>
 Words<kBytes> load_global(const void* from) {
   Words<kBytes> words;
   emulated_load(&words, from, kBytes, kBytes);
@@ -82,7 +82,8 @@ void store_shared(u32 offset, Words<kBytes> words) {
   emulated_store_shared(offset, &words, kBytes);
 }
 
-inline void stage_async(u32 offset, const void* from, u32 bytes) { emulated_stage(offset, from, bytes); }
+template <bool kAhead>
+void stage_async(u32 offset, const void* from, u32 bytes) { emulated_stage(offset, from, bytes); }
 inline void wait_for_staging() { emulated_wait_for_staging(); }
 
 template <class T>

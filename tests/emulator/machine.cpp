@@ -5,8 +5,8 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstdio>
 #include <cstring>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -32,7 +32,7 @@ struct Staging {
 
 struct Thread {
   ucontext_t context;
-  char* stack = new char[kStackBytes];
+  std::unique_ptr<char[]> stack{new char[kStackBytes]};
   bool done, may_touch_memory;
   std::vector<Staging> stagings;
 };
@@ -91,7 +91,7 @@ void thread_main() {
 void start(Thread& thread) {
   thread.done = thread.may_touch_memory = false;
   thread.stagings.clear();
-  thread.context.uc_stack = {thread.stack, 0, kStackBytes};
+  thread.context.uc_stack = {thread.stack.get(), 0, kStackBytes};
   thread.context.uc_link = &machine.scheduler;
   makecontext(&thread.context, thread_main, 0);
 }
@@ -123,7 +123,7 @@ const char* emulated_launch(void (*kernel)(const void*), unsigned threads, const
   machine.kernel = kernel;
   machine.fault.clear();
   machine.shared.resize(launch->shared_bytes);
-  while (machine.threads.size() < threads) machine.threads.emplace_back();
+  machine.threads.resize(threads);
   for (Thread& thread : machine.threads) getcontext(&thread.context);
   // Odd blocks first: nothing may rely on the order.
   for (const int64_t first : {1, 0}) {
