@@ -1,33 +1,25 @@
 """Says what a call would launch, by running the real planner on meta twins of its arguments."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 import singe_ops
-from singe_ops._rehearsal import Rehearsal
-
-
-class _Gpu(NamedTuple):
-    architecture: int
-    multiprocessors: int
-    l2_bytes: int
-
+from singe_ops._rehearsal import Gpu, Rehearsal
 
 # A common card of each architecture.
 _GPUS = {
-    "sm_75": _Gpu(75, 40, 4 << 20),  # T4
-    "sm_80": _Gpu(80, 108, 40 << 20),  # A100
-    "sm_86": _Gpu(86, 82, 6 << 20),  # RTX 3090
-    "sm_89": _Gpu(89, 128, 72 << 20),  # RTX 4090
-    "sm_90": _Gpu(90, 132, 50 << 20),  # H100
-    "sm_100": _Gpu(100, 148, 126 << 20),  # B200
-    "sm_120": _Gpu(120, 170, 96 << 20),  # RTX 5090
+    "sm_75": Gpu(75, 40, 4 << 20),  # T4
+    "sm_80": Gpu(80, 108, 40 << 20),  # A100
+    "sm_86": Gpu(86, 82, 6 << 20),  # RTX 3090
+    "sm_89": Gpu(89, 128, 72 << 20),  # RTX 4090
+    "sm_90": Gpu(90, 132, 50 << 20),  # H100
+    "sm_100": Gpu(100, 148, 126 << 20),  # B200
+    "sm_120": Gpu(120, 170, 96 << 20),  # RTX 5090
 }
 
 
@@ -79,7 +71,7 @@ class Plan:
     op: str
     arch: str
     launches: tuple[Launch, ...]
-    _compile: Callable[[], object] = dataclasses.field(repr=False, compare=False)
+    _compile: Callable[[], None] = dataclasses.field(repr=False, compare=False)
 
     @property
     def family(self) -> str:
@@ -143,11 +135,14 @@ def plan(
     """
     function = _op_named(op) if isinstance(op, str) else op
     gpu = _gpu_named(arch) if arch is not None else _gpu_of(pytree.tree_leaves((args, kwargs)))
-    with Rehearsal() as rehearsal:
-        launches = _record(gpu, lambda: function(*args, **kwargs), compile=False)
+    with Rehearsal(gpu) as rehearsal:
+        function(*args, **kwargs)
+    launches = tuple(
+        Launch(**fields | {"accumulator": getattr(torch, fields["accumulator"], None)})
+        for fields in rehearsal.launches
+    )
     name = getattr(function, "__name__", repr(function))
-    replay = functools.partial(_record, gpu, rehearsal.replay, compile=True)
-    return Plan(name, f"sm_{gpu.architecture}", launches, replay)
+    return Plan(name, f"sm_{gpu.architecture}", launches, rehearsal.compile)
 
 
 def _op_named(name: str) -> Callable[..., Any]:
@@ -157,27 +152,15 @@ def _op_named(name: str) -> Callable[..., Any]:
     return function
 
 
-def _gpu_named(arch: str) -> _Gpu:
+def _gpu_named(arch: str) -> Gpu:
     if arch not in _GPUS:
         raise ValueError(f"singe_ops.plan: expected an arch in {list(_GPUS)}, but got {arch!r}")
     return _GPUS[arch]
 
 
-def _gpu_of(arguments: list[Any]) -> _Gpu:
+def _gpu_of(arguments: list[Any]) -> Gpu:
     devices = [value.device for value in arguments if isinstance(value, Tensor) and value.is_cuda]
     if not devices and not torch.cuda.is_available():
         return _GPUS["sm_90"]
     card = torch.cuda.get_device_properties(devices[0] if devices else None)
-    return _Gpu(card.major * 10 + card.minor, card.multi_processor_count, card.L2_cache_size)
-
-
-def _record(gpu: _Gpu, call: Callable[[], object], *, compile: bool) -> tuple[Launch, ...]:
-    torch.ops._singe.begin_plan(*gpu)
-    try:
-        call()
-    finally:
-        launches = torch.ops._singe.end_plan(compile)
-    return tuple(
-        Launch(**fields | {"accumulator": getattr(torch, fields["accumulator"], None)})
-        for fields in launches
-    )
+    return Gpu(card.major * 10 + card.minor, card.multi_processor_count, card.L2_cache_size)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,15 +13,25 @@ from torch.utils import _pytree as pytree
 _ALIGNMENT = 64
 
 
+class Gpu(NamedTuple):
+    """All that the planner knows about a GPU."""
+
+    architecture: int
+    multiprocessors: int
+    l2_bytes: int
+
+
 class Rehearsal(TorchFunctionMode):
-    """While active, swaps the tensors of each singe op for twins, and keeps the call for `replay`.
+    """While active, swaps the tensors of each singe op for twins, and collects its launches.
 
     Swapping at the op, and not in the caller's arguments, also covers the tensors that a fused
     function captures.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, gpu: Gpu) -> None:
         super().__init__()
+        self.launches: list[dict[str, Any]] = []
+        self._gpu = gpu
         self._calls: list[Callable[[], object]] = []
 
     def __torch_function__(
@@ -35,12 +45,21 @@ class Rehearsal(TorchFunctionMode):
         twins = _twins_of(tensors, name.partition(".")[0])
         args, kwargs = pytree.tree_map_only(Tensor, lambda real: twins[id(real)], (args, kwargs))
         self._calls.append(functools.partial(func, *args, **kwargs))
-        return self._calls[-1]()
+        torch.ops._singe.begin_plan(*self._gpu)
+        try:
+            return self._calls[-1]()
+        finally:
+            self.launches += torch.ops._singe.end_plan(False)
 
-    def replay(self) -> None:
-        with torch.inference_mode():
-            for call in self._calls:
-                call()
+    def compile(self) -> None:
+        """Plans the same calls again, and builds their kernels."""
+        torch.ops._singe.begin_plan(*self._gpu)
+        try:
+            with torch.inference_mode():  # whatever mode the calls were allowed in
+                for call in self._calls:
+                    call()
+        finally:
+            torch.ops._singe.end_plan(True)
 
 
 def _twins_of(tensors: list[Tensor], op: str) -> dict[int, Tensor]:
@@ -70,9 +89,8 @@ def _twin(tensor: Tensor, storages: dict[int, torch.UntypedStorage]) -> Tensor:
     storage = tensor.untyped_storage()
     # Memory from NumPy or DLPack may start anywhere. The twin shows that in its offset.
     skew = 0 if tensor.is_meta else storage.data_ptr() % _ALIGNMENT
-    shared = storages.setdefault(
-        storage._cdata, torch.UntypedStorage(skew + storage.nbytes(), device="meta")
-    )
+    memory = torch.empty(skew + storage.nbytes(), dtype=torch.uint8, device="meta")
+    shared = storages.setdefault(storage._cdata, memory.untyped_storage())
     offset = tensor.storage_offset() + skew // tensor.element_size()
     with torch.inference_mode(tensor.is_inference()):
         twin = torch.empty(0, dtype=tensor.dtype, device="meta")
@@ -80,7 +98,7 @@ def _twin(tensor: Tensor, storages: dict[int, torch.UntypedStorage]) -> Tensor:
         torch._C._set_conj(twin, tensor.is_conj())
         torch._C._set_neg(twin, tensor.is_neg())
         if tensor.requires_grad and not tensor.is_leaf:
-            return _Computed.apply(twin, torch.empty(0, requires_grad=True))
+            _Computed.apply(twin, torch.empty(0, requires_grad=True))  # type: ignore[no-untyped-call]
         return twin.requires_grad_(tensor.requires_grad)
 
 
