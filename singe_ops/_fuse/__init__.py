@@ -5,6 +5,29 @@ the function on stand-ins, whose operations `rules` writes to a `graph`. All tha
 and all arithmetic among numbers, is a `host` program that runs before each launch.
 """
 
-from singe_ops._fuse.function import fuse
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
-__all__ = ["fuse"]
+from torch.compiler import is_dynamo_compiling
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def fuse(fn: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Turns `fn`, an elementwise function of tensors and numbers, into one kernel.
+
+    `fn` is written in ordinary torch. It may have many inputs and outputs, update inputs in place,
+    and end in a reduction. It is traced once for each combination of dtypes and ranks; sizes and
+    number arguments are run-time parameters. Its backward pass is fused too.
+
+    `singe_ops.plan(fused, *args)` shows the program and its CUDA source.
+    """
+    if is_dynamo_compiling():
+        return fn  # made inside the compiled region, which will fuse it
+    if not callable(fn):
+        raise TypeError(f"singe_ops.fuse: expected a function, but got {type(fn).__name__}")
+    # Not at the top, so that only those who fuse pay for importing the tracer.
+    from singe_ops._fuse.function import fused_version
+
+    return fused_version(fn)

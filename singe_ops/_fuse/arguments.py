@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 # The shape of a result: None for a leaf, or a container's type and the layouts of its items.
-Layout: TypeAlias = "tuple[type, tuple[Layout, ...]] | None"
+# Python's own types go by name, since Dynamo cannot take them for constants.
+Layout: TypeAlias = "tuple[str | type, tuple[Layout, ...]] | None"
+
+_CONTAINERS: dict[str | type, type] = {"tuple": tuple, "list": list, "dict": dict}
 
 # A trace is made for each value of these.
 OPTIONS = (type(None), bool, str, torch.dtype, torch.device)
@@ -19,7 +22,7 @@ REALS = (numbers.Real, torch.SymFloat)
 
 def flatten(values: Iterable[Any], leaves: list[Any]) -> tuple[Hashable, ...]:
     """Returns the signature of `values`, and appends their tensors, numbers and other objects."""
-    signature: list[Hashable] = []
+    signature: list[Any] = []
     for value in values:
         kind = type(value)
         if kind is float or kind is int:
@@ -45,7 +48,8 @@ def substitute(value: Any, leaves: Iterator[Any]) -> Any:
     if isinstance(value, OPTIONS):
         return value
     if isinstance(value, (tuple, list)):
-        return container(type(value), [substitute(item, leaves) for item in value])
+        items = [substitute(item, leaves) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, dict):
         return {key: substitute(item, leaves) for key, item in value.items()}
     return next(leaves)
@@ -54,9 +58,11 @@ def substitute(value: Any, leaves: Iterator[Any]) -> Any:
 def layout_of(result: Any, leaves: list[Any]) -> Layout:
     """Returns the layout of `result`, and appends its leaves, a dict's keys among them."""
     if isinstance(result, dict):
-        return dict, tuple(layout_of(pair, leaves) for pair in result.items())
+        return "dict", tuple(layout_of(pair, leaves) for pair in result.items())
     if isinstance(result, (tuple, list)):
-        return type(result), tuple(layout_of(item, leaves) for item in result)
+        plain = "list" if isinstance(result, list) else "tuple"
+        kind = type(result) if hasattr(result, "_fields") else plain
+        return kind, tuple(layout_of(item, leaves) for item in result)
     leaves.append(result)
     return None
 
@@ -67,7 +73,7 @@ def assemble(layout: Layout, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, parts = layout
     items = [next(leaves) if part is None else assemble(part, leaves) for part in parts]
-    return container(kind, items)
+    return _CONTAINERS[kind](items) if isinstance(kind, str) else kind(*items)
 
 
 def assembler(layout: Layout) -> Callable[[Sequence[Any]], Any]:
@@ -75,14 +81,9 @@ def assembler(layout: Layout) -> Callable[[Sequence[Any]], Any]:
     if layout is None:
         return operator.itemgetter(0)
     kind, parts = layout
-    if kind in (tuple, list) and not any(parts):
-        return kind
+    if kind in ("tuple", "list") and not any(parts):
+        return _CONTAINERS[kind]
     return lambda leaves: assemble(layout, iter(leaves))
-
-
-def container(kind: Any, items: list[Any]) -> Any:
-    """A tuple, named tuple, list or dict of `items`, which for a dict are pairs."""
-    return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 
 def number_type(value: object) -> type | None:

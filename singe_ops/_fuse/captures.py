@@ -22,12 +22,12 @@ from singe_ops._fuse.host import Host, has_type, is_alike, is_same, unary
 from singe_ops._fuse.reads import WHOLE, Path, Reads, reads_of
 
 _MAX_VALUES = 2000
-_ABSENT = object()
 _PURE_MODULES = ("builtins", "functools", "itertools", "math", "operator", "_operator")
 _PURE_PACKAGES = ("torch", "singe_ops")
 _VALUES = (*OPTIONS, bytes, range, slice, torch.finfo, torch.iinfo, torch.memory_format)
 _FIXED = (
     enum.Enum,
+    enum.EnumMeta,
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
     torch._ops.OpOverload,
@@ -147,15 +147,17 @@ class Captures:
     def _watch_object(self, slot: int, name: str) -> None:
         value = self._host.values[slot]
         attributes = []
-        for attribute in [*self._reads.names, *["__init__"] * inspect.isclass(value)]:
-            static = inspect.getattr_static(value, attribute, _ABSENT)
+        names = [*self._reads.names, "__init__"] if inspect.isclass(value) else [*self._reads.names]
+        if inspect.ismodule(value):  # asking one for a name that it lacks can import or warn
+            names = [name for name in names if name in vars(value) and name != "__getattr__"]
+        for attribute in names:
+            static = inspect.getattr_static(value, attribute, None)
             if isinstance(static, property):
                 self._look_into(self._host.constant(static.fget), f"{name}.{attribute}")
             elif attribute.startswith("__"):
                 if isinstance(static, types.FunctionType):
                     self._look_into(self._host.constant(static), f"{name}.{attribute}")
-            # Asking a module for a name that it lacks can import or warn.
-            elif not (static is _ABSENT and inspect.ismodule(value)) and hasattr(value, attribute):
+            elif hasattr(value, attribute):
                 attributes.append(attribute)
         if isinstance(value, torch.nn.Module) and hasattr(value, "__iter__"):
             attributes += ["_modules", "_parameters"]

@@ -15,7 +15,7 @@ from singe_ops._fuse.arguments import OPTIONS, Layout, assemble
 from singe_ops._fuse.captures import Captures
 from singe_ops._fuse.function import traces_by_name
 from singe_ops._fuse.host import Host
-from singe_ops._fuse.symbolic import with_numbers_as_tensors
+from singe_ops._fuse.symbolic import for_compile, for_export
 
 # Only tensors may leave an opaque call. The rest of its result waits here, for Dynamo to fetch as a
 # constant straight after it has run the call on fake tensors.
@@ -48,7 +48,8 @@ def _is_self_contained(name: str) -> bool:
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _run(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     trace, slots = traces_by_name[name].select(args, kwargs)
-    leaves = with_numbers_as_tensors(trace, slots).run(slots)
+    rewrite = for_export if torch.compiler.is_exporting() else for_compile
+    leaves = rewrite(trace, slots).run(slots)
     computed = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
     constants = tuple(() if isinstance(leaf, computed) else (leaf,) for leaf in leaves)
     _last_result[name] = (trace.layout, constants)

@@ -1,4 +1,4 @@
-"""`fuse`, and the traces that a fused function keeps."""
+"""A fused function, and the traces that it keeps."""
 
 import functools
 import os
@@ -8,11 +8,12 @@ from collections.abc import Callable, Hashable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from singe_ops._fuse.arguments import flatten
+from singe_ops._fuse.deferred_math import with_deferred_math
 from singe_ops._fuse.errors import refuse
-from singe_ops._fuse.numbers import with_deferred_math
+from singe_ops._fuse.symbolic import for_export
 from singe_ops._fuse.trace import Aliases, Trace
 from singe_ops._fuse.tracer import activity, trace_call
 
@@ -65,19 +66,7 @@ class Traces:
         return trace, slots
 
 
-def fuse(fn: Callable[_P, _R]) -> Callable[_P, _R]:
-    """Turns `fn`, an elementwise function of tensors and numbers, into one kernel.
-
-    `fn` is written in ordinary torch. It may have many inputs and outputs, update inputs in place,
-    and end in a reduction. It is traced once for each combination of dtypes and ranks; sizes and
-    number arguments are run-time parameters. Its backward pass is fused too.
-
-    `singe_ops.plan(fused, *args)` shows the program and its CUDA source.
-    """
-    if is_dynamo_compiling():
-        return fn  # made inside the compiled region, which will fuse it
-    if not callable(fn):
-        raise TypeError(f"singe_ops.fuse: expected a function, but got {type(fn).__name__}")
+def fused_version(fn: Callable[_P, _R]) -> Callable[_P, _R]:
     traces = Traces(fn)
 
     def fused(*args: Any, **kwargs: Any) -> Any:
@@ -88,6 +77,8 @@ def fuse(fn: Callable[_P, _R]) -> Callable[_P, _R]:
         if activity.is_tracing:
             return with_deferred_math(fn)(*args, **kwargs)
         trace, slots = traces.select(args, kwargs)
+        if is_exporting():
+            trace = for_export(trace, slots)
         return trace.assemble(trace.run(slots))
 
     # Dynamo counts recompilations by code object, so each fused function gets its own.

@@ -5,6 +5,7 @@ the trace assumed. Values live in numbered slots, of which the call's leaves are
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -45,13 +46,15 @@ def is_same(value: object, expected: object) -> None:
         raise _BrokenAssumptionError
 
 
-def is_equal(value: object, expected: object) -> None:
-    if value != expected and (value == value or expected == expected):  # NaN stands for NaN
+def is_equal(value: Any, expected: object) -> None:
+    if isinstance(expected, float) and (expected == 0 or math.isnan(expected)):
+        is_alike(float(value), expected)
+    elif value != expected:
         raise _BrokenAssumptionError
 
 
 def is_alike(value: object, expected: object) -> None:
-    """Unlike `is_equal`, tells 1 from 1.0, and 0.0 from -0.0."""
+    """Tells 1 from 1.0, and 0.0 from -0.0, and takes NaN for NaN."""
     if value is not expected and repr(value) != repr(expected):
         raise _BrokenAssumptionError
 

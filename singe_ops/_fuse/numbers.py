@@ -1,10 +1,8 @@
 """The stand-in for a number while a function is traced."""
 
-import dis
 import functools
 import math
 import operator
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -98,41 +96,3 @@ def _define_operators() -> None:
 
 
 _define_operators()
-
-
-def _deferring(function: Callable[..., Any]) -> Callable[..., Any]:
-    def deferred(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) > 2 or not any(isinstance(arg, Number) for arg in args):
-            return function(*args, **kwargs)
-        if not all(map(number_type, args)):
-            return function(*args)
-        return args[0].map(function) if len(args) == 1 else combine(function, *args)
-
-    return deferred
-
-
-_MATH = {name: value for name, value in vars(math).items() if name not in ("frexp", "modf")}
-_DEFERRED = {id(value): _deferring(value) for value in _MATH.values() if callable(value)}
-_DEFERRED[id(math)] = types.SimpleNamespace(  # type: ignore[assignment]
-    **{name: _DEFERRED.get(id(value), value) for name, value in vars(math).items()}
-)
-
-
-def with_deferred_math(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A copy of `function` whose calls to `math` become steps of the host program.
-
-    `math.sqrt` converts its argument to a float, which would tie the trace to that one value.
-    """
-    if not isinstance(function, types.FunctionType):
-        return function
-    namespace = function.__globals__
-    names = [name for name in function.__code__.co_names if id(namespace.get(name)) in _DEFERRED]
-    # A copy would assign to its own globals.
-    if not names or any(i.opname == "STORE_GLOBAL" for i in dis.get_instructions(function)):
-        return function
-    namespace = namespace | {name: _DEFERRED[id(namespace[name])] for name in names}
-    copy = types.FunctionType(
-        function.__code__, namespace, None, function.__defaults__, function.__closure__
-    )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy

@@ -51,6 +51,10 @@ def device_of(graph: Graph, a: Node) -> torch.device:
     return device
 
 
+def _describe(graph: Graph, a: Node, *_: object, **__: object) -> str:
+    return f"<traced {a.dtype} tensor of {a.rank} dims>"
+
+
 QUERIES: dict[str, Callable[..., Any]] = {
     "dtype": lambda graph, a: a.dtype,
     "is_floating_point": lambda graph, a: a.dtype.is_floating_point,
@@ -61,9 +65,11 @@ QUERIES: dict[str, Callable[..., Any]] = {
     "dim": lambda graph, a: a.rank,
     "shape": _size,
     "size": _size,
+    "__len__": lambda graph, a: _size(graph, a, 0),
     "numel": lambda graph, a: math.prod(_size(graph, a)),
     "device": device_of,
     "is_cuda": lambda graph, a: device_of(graph, a).type == "cuda",
     "is_cpu": lambda graph, a: device_of(graph, a).type == "cpu",
-    "__repr__": lambda graph, a, **_: f"<traced {a.dtype} tensor of {a.rank} dims>",
+    "__repr__": _describe,
+    "__format__": _describe,
 }

@@ -1,7 +1,6 @@
-"""Passes symbolic floats to a program as 0-d tensors.
+"""Rewrites a call's numbers into the forms that torch.compile and torch.export can hold.
 
-torch.compile fixes the value of any float that reaches a custom op, and so would recompile for each
-learning rate. It keeps a float symbolic only if tensor arithmetic is all that is done with it.
+Both rewrites pass some numbers as 0-d tensors on the host, which a kernel takes as parameters.
 """
 
 import dataclasses
@@ -18,11 +17,12 @@ from singe_ops._fuse.trace import Trace
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
 
 
-def with_numbers_as_tensors(trace: Trace, slots: list[Any]) -> Trace:
-    """A trace that does the same. Appends to `slots` the tensors that it takes."""
-    symbolic = [slot for slot in trace.numbers if isinstance(slots[slot], torch.SymFloat)]
-    if not symbolic:
-        return trace
+def for_compile(trace: Trace, slots: list[Any]) -> Trace:
+    """A trace that does the same without a recompilation for each learning rate.
+
+    torch.compile fixes the value of any float that reaches a custom op. It keeps one symbolic only
+    if all that is done with it is tensor arithmetic.
+    """
     steps = {step.target: step for step in trace.host.steps}
 
     def as_tensor(slot: int) -> Any:
@@ -36,20 +36,51 @@ def with_numbers_as_tensors(trace: Trace, slots: list[Any]) -> Trace:
                 return getattr(Tensor, slots[step.second].__name__)(as_tensor(step.first))
         return torch.ones((), dtype=torch.float64, device="cpu") * slots[slot]
 
+    symbolic = [slot for slot in trace.numbers if isinstance(slots[slot], torch.SymFloat)]
+    return _with_tensors(trace, slots, {slot: as_tensor(slot) for slot in symbolic})
+
+
+def for_export(trace: Trace, slots: list[Any]) -> Trace:
+    """A trace that does the same and can be saved: its numbers are plain floats, at least one.
+
+    Export cannot save a list of scalars that is empty or mixed, nor load a symbolic one.
+    """
+    if not trace.program:
+        return trace
+    declarations = dict(zip(trace.inputs, trace.program.splitlines()[1:], strict=False))
+    tensors = {
+        slot: torch.scalar_tensor(
+            slots[slot], dtype=getattr(torch, declarations[slot].split()[-1]), device="cpu"
+        )
+        for slot in trace.numbers
+        if type(slots[slot]) is not float
+    }
+    trace = _with_tensors(trace, slots, tensors)
+    if trace.numbers:
+        return trace
+    unread = f"%{trace.program.count(' = ')} = number float64\n"
+    slots.append(0.0)
+    return dataclasses.replace(trace, program=trace.program + unread, numbers=(len(slots) - 1,))
+
+
+def _with_tensors(trace: Trace, slots: list[Any], tensors: dict[int, Tensor]) -> Trace:
+    """A trace that reads `tensors`, appended to `slots`, for the numbers that are their keys."""
+    if not tensors:
+        return trace
     # Once every conversion is explicit, the kind of an input no longer affects any dtype.
     with unobserved():
         header, *lines = torch.ops._singe.check_program(trace.program).splitlines(keepends=True)
-    tensors = []
+    tensor_slots = []
     for position, slot in enumerate(trace.inputs):
-        if slot in symbolic:
+        if slot in tensors:
             lines[position] = lines[position].replace("number", "scalar")
-            tensors.append(len(slots))
-            slots.append(as_tensor(slot))
+            tensor_slots.append(len(slots))
+            slots.append(tensors[slot])
         elif slot in trace.tensors:
-            tensors.append(slot)
+            tensor_slots.append(slot)
     return dataclasses.replace(
         trace,
         program="".join([header, *lines]),
-        tensors=tuple(tensors),
-        numbers=tuple(slot for slot in trace.numbers if slot not in symbolic),
+        tensors=tuple(tensor_slots),
+        numbers=tuple(slot for slot in trace.numbers if slot not in tensors),
     )

@@ -18,7 +18,7 @@ Aliases: TypeAlias = tuple[tuple[int, int], ...]
 
 _fused: Callable[..., list[Tensor]] = ops.fused.default
 _fused_in_place: Callable[..., list[Tensor]] = ops.fused_.default
-_storage_id: Callable[[Tensor], int] = torch._C._storage_id
+_storage_id: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
 _any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 
 
@@ -84,7 +84,15 @@ class Trace:
         if len(set(storages)) == len(storages):
             return ()
         views = {
-            slot: (storage, x.dtype, x.storage_offset(), x.shape, x.stride(), x.is_neg())
+            slot: (
+                storage,
+                x.dtype,
+                x.storage_offset(),
+                x.shape,
+                x.stride(),
+                x.is_conj(),
+                x.is_neg(),
+            )
             for slot, storage, x in zip(self._touched, storages, tensors, strict=True)
         }
         first_slots: dict[int, int] = {}

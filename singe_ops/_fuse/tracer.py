@@ -11,10 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 from singe_ops._fuse.arguments import OPTIONS, layout_of, number_type, substitute
 from singe_ops._fuse.captures import Captures
+from singe_ops._fuse.deferred_math import with_deferred_math
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.graph import Graph, Node, dtype_name, unobserved
 from singe_ops._fuse.host import Host
-from singe_ops._fuse.numbers import Number, with_deferred_math
+from singe_ops._fuse.numbers import Number
 from singe_ops._fuse.queries import QUERIES, device_of
 from singe_ops._fuse.rules import AUGMENTED, KEYWORDS, MAY_ALIAS, RULES
 from singe_ops._fuse.trace import Aliases, Trace
@@ -40,7 +41,7 @@ class _Value(Tensor):
         shape = (1,) * (node.rank or 0)
         with unobserved():
             value: _Value = _Value._make_wrapper_subclass(
-                _Value, shape, dtype=node.dtype, device="meta"
+                _Value, shape, dtype=node.dtype, device=torch.device("meta")
             )
         value.node = node
         return value
