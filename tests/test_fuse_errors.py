@@ -1,0 +1,163 @@
+"""What `fuse` refuses, and how it says so."""
+
+# ruff: noqa: E501 (the pinned texts are not wrapped)
+
+import re
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+
+from singe_ops import fuse
+
+
+def error_of(function, *args):
+    """The error of a fused call. Where it names this file, the place becomes `HERE`."""
+    with pytest.raises((RuntimeError, TypeError, IndexError, ZeroDivisionError)) as caught:
+        fuse(function)(*args or [torch.ones(2, 3)])
+    text = re.sub(rf"{re.escape(__file__)}:\d+", "HERE", str(caught.value))
+    return f"{caught.type.__name__}: {text}"
+
+
+def test_an_error_names_the_line_of_the_operation():
+    def helper(x):
+        y = x + 1
+        return torch.nn.functional.softmax(y, -1)
+
+    line = helper.__code__.co_firstlineno + 2
+    with pytest.raises(NotImplementedError, match=re.escape(f"`softmax` (at {__file__}:{line})")):
+        fuse(lambda x: helper(x) * 2)(torch.ones(3))
+
+
+def test_operations_that_cannot_be_fused():
+    functions = [
+        lambda x: x @ x,
+        lambda x: x[0],
+        lambda x: x.T,
+        lambda x: x.detach(),
+        lambda x: x + torch.rand(3),
+        lambda x: x.round(decimals=2),
+        lambda x: x.to("meta"),
+        lambda x: x.max(dim=1),
+        lambda x: x if x > 0 else -x,
+        lambda x: x * x.item(),
+        lambda x: x - x.mean(),
+        lambda x: (x.sum(0), x.sum(1)),
+        lambda x: torch.no_grad()(torch.sin)(x) * x,
+        lambda x: {x + 1},
+        lambda x: torch.tensor(1.0),
+    ]
+    assert_expected_inline(
+        "\n".join(map(error_of, functions)),
+        """\
+NotImplementedError: singe_ops.fuse: cannot fuse `matmul` (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse `__getitem__` (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse `T` (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse `detach` (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse `rand` (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse `round` with these arguments (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse a move from cpu to meta (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse `max` over a dim, which has two results; use amax or argmax (at HERE)
+NotImplementedError: singe_ops.fuse: cannot read a tensor's value with `__bool__`, as a branch on it does; use torch.where (at HERE)
+NotImplementedError: singe_ops.fuse: cannot read a tensor's value with `item`, as a branch on it does; use torch.where (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse `sub` after a reduction, which must come last (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse reductions that differ in `dim` or `keepdim` (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse a function of which only a part is under `no_grad` (at HERE)
+NotImplementedError: singe_ops.fuse: expected tensors, numbers, tuples, lists and dicts in the result, but got a set (at HERE)
+NotImplementedError: singe_ops.fuse: expected a result to depend on a tensor, which tells the device (at HERE)""",
+    )
+
+
+def test_mistakes_that_torch_refuses_too():
+    functions = [
+        lambda x: x & x,
+        lambda x: x.long().add_(x),
+        lambda x: x.long().add(1, alpha=0.5),
+        lambda x: x.half().masked_fill(x > 0, -1e9),
+        lambda x: x.masked_fill(x, 0),
+        lambda x: x.clamp(),
+        lambda x: x.div(2, rounding_mode="up"),
+        lambda x: x.sum(2),
+    ]
+    errors = [
+        *map(error_of, functions),
+        error_of(lambda a, b: a + b, torch.ones(2), torch.ones(3)),
+        error_of(lambda a, b: a.add_(b), torch.ones(1), torch.ones(3)),
+        error_of(lambda a, b: a.add_(b), torch.ones(3), torch.ones(3, 3)),
+    ]
+    assert_expected_inline(
+        "\n".join(errors),
+        """\
+NotImplementedError: singe_ops.fuse: expected bool or integer operands for bitwise_and, but got float32 (at HERE)
+RuntimeError: singe_ops.fuse: `add_` gives float32, which can't be cast to its destination's int64 (at HERE)
+RuntimeError: singe_ops.fuse: expected an integer factor for int64 operands (at HERE)
+RuntimeError: singe_ops.fuse: -1000000000.0 cannot be converted to float16 without overflow (at HERE)
+RuntimeError: singe_ops.fuse: expected a mask of bool or uint8, but got float32 (at HERE)
+RuntimeError: singe_ops.fuse: expected min or max for clamp, but both are None (at HERE)
+RuntimeError: singe_ops.fuse: expected rounding_mode None, 'trunc' or 'floor', but got 'up' (at HERE)
+IndexError: singe::fused: expected dim in [-2, 1], but got 2
+RuntimeError: singe::fused: expected operands that broadcast, but got size 2 and size 3 at dim 0, in an operand of shape [3]
+RuntimeError: singe::fused_: expected the destination to have shape [3], but got [1]
+RuntimeError: singe_ops.fuse: `add_` gives 2 dims, but its destination has 1 (at HERE)""",
+    )
+
+
+def test_limits():
+    def deep(x):
+        while True:
+            x = x.sin()
+
+    errors = [error_of(deep), error_of(sum, [torch.ones(1) for _ in range(128)])]
+    assert_expected_inline(
+        "\n".join(errors),
+        """\
+NotImplementedError: singe_ops.fuse: expected at most 2000 operations, inputs and constants (at HERE)
+NotImplementedError: singe_ops.fuse: expected at most 128 inputs and outputs, but got 129 (at HERE)""",
+    )
+
+
+def test_a_program_at_the_limits_and_its_gradient():
+    def function(tensors):
+        total = tensors[0]
+        for index in range(900):
+            total = (total + tensors[index % len(tensors)]).sin()
+        return total
+
+    tensors = [torch.randn(3, dtype=torch.float64, requires_grad=True) for _ in range(127)]
+    results = fuse(function)(tensors), function(tensors)
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), tensors) for y in results))
+
+
+def test_an_error_among_numbers_is_pythons_own_at_any_call():
+    fused = fuse(lambda x, n: x * (1 / n))
+    assert fused(torch.ones(1), 2).item() == 0.5
+    with pytest.raises(ZeroDivisionError):
+        fused(torch.ones(1), 0)
+    assert fused(torch.ones(1), 4).item() == 0.25
+
+
+def test_overlapping_updates_write_nothing():
+    x = torch.arange(4.0)
+    with pytest.raises(RuntimeError, match="overlaps"):
+        fuse(lambda a, b: a.add_(b))(x[1:], x[:-1])
+    assert x.tolist() == [0, 1, 2, 3]
+
+
+def test_a_leaf_that_requires_grad_is_not_updated():
+    with pytest.raises(RuntimeError, match="leaf Variable"):
+        fuse(lambda x: x.add_(1))(torch.ones(1, requires_grad=True))
+
+
+def test_a_failed_trace_leaves_torch_as_it_was():
+    with torch.no_grad():
+        error_of(lambda x: x @ x)
+        assert not torch.is_grad_enabled()
+    assert fuse(lambda x: x + 1)(torch.ones(1)).item() == 2
+
+
+def test_a_tensor_that_escapes_a_trace_cannot_be_used():
+    kept = []
+    fuse(lambda x: kept.append(x + 1))(torch.ones(1))
+    with pytest.raises(RuntimeError, match="kept from inside a fused function"):
+        kept[0].sin()
