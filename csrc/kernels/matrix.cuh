@@ -1,4 +1,4 @@
-// The layout of a tensor under a reduction. One side of a cell stands still while a thread loops,
+// The layout of a tensor under a reduction, or as rows. One side of a cell stands still while a thread loops,
 // so with offsets of its own, its divisions leave the loop.
 #pragma once
 
@@ -18,10 +18,8 @@ struct Matrix : LayoutOf<T> {
   Offsets<Index, kPackedRank> packed;
   Offsets<Index, kOtherRank> other;
 
-  SINGE_FN Place<T> locate(Cell cell) const {
-    return {data + Index(packed(cell.packed) + other(cell.other)), packed.run(cell.packed), end};
-  }
-
+  SINGE_FN Index offset(Cell cell) const { return packed(cell.packed) + other(cell.other); }
+  SINGE_FN Place<T> locate(Cell cell) const { return {data + offset(cell), packed.run(cell.packed), end}; }
   SINGE_FN T element(Cell cell) const { return load(locate(cell).address); }
 };
 

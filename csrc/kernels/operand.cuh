@@ -4,7 +4,7 @@
 // before `resolve` waits for the first. `kSlot` makes operands of the same kind distinct bases.
 #pragma once
 
-#include "strided.cuh"
+#include "indexed.cuh"
 #include "window.cuh"
 
 namespace singe {
@@ -131,8 +131,8 @@ struct Output {
   Layout layout;
 
   // Writes the first `count` lanes at `index`. Only scattered outputs take part of a pack.
-  template <int kLanes>
-  SINGE_FN void write(Index index, const Result<kLanes>& result, u32 count = kLanes) const {
+  template <int kLanes, class At>
+  SINGE_FN void write(At index, const Result<kLanes>& result, u32 count = kLanes) const {
     if constexpr (kAccess == kAligned) {
       put(layout, layout.locate(index).address, Pack<T, kLanes>::of(result));
     } else {

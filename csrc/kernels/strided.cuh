@@ -32,6 +32,8 @@ struct Strided : LayoutOf<T> {
   const T* end;
   Offsets<Index, kRank> offsets;
 
+  SINGE_FN Index offset(Index index) const { return offsets(index); }
+
   SINGE_FN Place<T> locate(Index index) const {
     return {data + offsets(index), offsets.run(index), end};
   }

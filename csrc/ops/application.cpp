@@ -4,6 +4,7 @@
 #include "ops/dtypes.h"
 #include "ops/portable.h"
 #include "program/functions.h"
+#include "program/rows.h"
 
 namespace singe {
 namespace {
@@ -15,7 +16,14 @@ struct Group {
   c10::SmallVector<int, 4> outputs = {};
 };
 
-Operand input_operand(const IValue& value, DType dtype, c10::Device device, int rank) {
+Operand input_operand(const IValue& value, ProgramInput input, c10::Device device, int rank) {
+  const DType dtype = input.dtype;
+  if (input.kind == Kind::position) {
+    Operand counter(dtype, Layout::kCounted);
+    counter.view.strides = Dims(rank, 0);
+    if (rank > 0) counter.view.strides[rank - 1 - wrap_dim(value.toInt(), rank, "a position's dim")] = 1;
+    return counter;
+  }
   if (value.isTensor() && value.toTensor().device() == device) return operand_of(value.toTensor(), dtype, rank);
   Operand operand(dtype, Layout::kImmediate);
   operand.bits = value.isTensor() ? repeated(value.toTensor().const_data_ptr(), size_of(dtype))
@@ -47,14 +55,38 @@ Problem describe(const Application& application, c10::IntArrayRef sizes, c10::Ar
   const Program& program = *application.program;
   Problem problem = problem_over(program, sizes);
   for (size_t i = 0; i < program.inputs.size(); ++i) {
-    problem.operands.push_back(input_operand(*application.operands[i], program.inputs[i].dtype,
+    problem.operands.push_back(input_operand(*application.operands[i], program.inputs[i],
                                              outputs[0].device(), sizes.size()));
   }
   for (size_t o = 0; o < outputs.size(); ++o) {
     problem.operands.push_back(operand_of(outputs[o], program.outputs[o].dtype, sizes.size()));
   }
   if (program.reduces()) describe_reduction(problem, application.reducing);
+  if (program.row_steps > 0) problem.dims[0].role = Role::kRow;
   return problem;
+}
+
+Application applying(const Subprogram& part, c10::ArrayRef<const IValue*> operands, Reducing reducing) {
+  Application application = {part.program, {}, std::move(reducing)};
+  for (const int source : part.sources) application.operands.push_back(operands[source]);
+  return application;
+}
+
+bool holds_rows(const Program& program, c10::SymIntArrayRef sizes) {
+  return !program.reduces() && !sizes.empty() && sizes.back() <= kLongestRow && program.row_steps <= kMostRowSteps;
+}
+
+// Where no kernel can hold a row, each of its reductions gets a pass of its own.
+void evaluate_in_passes(const Application& application, c10::SymIntArrayRef sizes, c10::ArrayRef<Tensor> outputs) {
+  const auto& [statistic, rest] = hoist_row_step(*application.program);
+  Sizes kept(sizes);
+  if (!kept.empty()) kept.back() = 1;
+  const ScalarType dtype = scalar_type_of(statistic.program->outputs[0].dtype);
+  const IValue per_row = allocate(dense_shape(kept), dtype, outputs[0].device());
+  evaluate(applying(statistic, application.operands, {{{-1}}, true}), sizes, per_row.toTensor());
+  auto operands = application.operands;
+  operands.push_back(&per_row);
+  evaluate(applying(rest, operands, application.reducing), sizes, outputs);
 }
 
 Shape reduced_shape(const Sizes& sizes, const Reducing& reducing, const ProgramOutput& output) {
@@ -83,9 +115,7 @@ Shape result_shape(const Application& application, const ProgramOutput& output, 
 
 Application part_of(const Application& whole, const Group& group) {
   const Subprogram& part = select(*whole.program, {group.outputs.begin(), group.outputs.end()});
-  Application application = {part.program, {}, whole.reducing};
-  for (const int source : part.sources) application.operands.push_back(whole.operands[source]);
-  return application;
+  return applying(part, whole.operands, whole.reducing);
 }
 
 // A destination that a later launch still has to read is written last, from a temporary.
@@ -137,6 +167,9 @@ void evaluate(const Application& application, c10::SymIntArrayRef sizes, c10::Ar
   const c10::Device device = outputs[0].device();
   if (Backend* backend = backend_for(device)) {
     if (outputs[0].numel() == 0) return;
+    if (application.program->row_steps > 0 && !holds_rows(*application.program, sizes)) {
+      return evaluate_in_passes(application, sizes, outputs);
+    }
     backend->solve(describe(application, c10::asIntArrayRefUnchecked(sizes), outputs), device);
   } else if (!device.is_meta()) {
     evaluate_portably(application, sizes, outputs);

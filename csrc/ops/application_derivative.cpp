@@ -51,6 +51,14 @@ class Linearization {
     return read;
   }
 
+  std::vector<bool> constant_outputs(const TensorFlags& wanted) const {
+    std::vector<bool> constant;
+    for (int output = 0; output < std::ssize(program_.outputs); ++output) {
+      constant.push_back(active_inputs(select(program_, {output}), wanted).empty());
+    }
+    return constant;
+  }
+
   Tensors backward(const Tensors& inputs, const Tensors& gradients, const TensorFlags& wanted) const {
     Tensors results(tensor_count_);
     for (const Stage& stage : stages_with(gradients)) {
@@ -166,7 +174,7 @@ class Linearization {
 Derivative derive(const Application& application, const TensorFlags& wanted) {
   const auto linear = std::make_shared<const Linearization>(application);
   return {linear->inputs_read_backward(wanted), std::bind_front(&Linearization::backward, linear),
-          std::bind_front(&Linearization::forward, linear)};
+          std::bind_front(&Linearization::forward, linear), linear->constant_outputs(wanted)};
 }
 
 Tensors call_program(const Subprogram& part, c10::ArrayRef<IValue> arguments, const Reducing& reducing) {

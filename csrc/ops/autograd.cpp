@@ -84,10 +84,12 @@ void History::record(Tensors results) {
 }
 
 void History::attach_node(Derivative derivative, const Tensors& results) {
+  const std::vector<bool> constants = derivative.constant_results;
   const auto node = make_node<Backward>(definition_.name, std::move(derivative), inputs_);
   if (!written_.empty()) return void(autograd::rebase_history(results[0], node));
-  for (const Tensor& result : results) {
-    autograd::set_history(is_differentiable(result) ? result : Tensor(), node);
+  for (size_t index = 0; index < results.size(); ++index) {
+    const bool constant = !is_differentiable(results[index]) || (!constants.empty() && constants[index]);
+    autograd::set_history(constant ? Tensor() : results[index], node);
   }
 }
 

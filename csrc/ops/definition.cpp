@@ -193,6 +193,9 @@ TORCH_LIBRARY(singe, library) {
   define_elementwise(registry);
   define_reductions(registry);
   define_fused(registry);
+  define_norms(registry);
+  define_rope(registry);
+  define_kv_append(registry);
 }
 
 }  // namespace singe

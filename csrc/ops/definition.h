@@ -18,6 +18,8 @@ struct Derivative {
       backward;
   // From the tangents of the inputs, some undefined, those of the results.
   std::function<Tensors(const Tensors& inputs, const Tensors& tangents)> forward;
+  // For each result, whether no wanted input moves it. None is so, if this is empty.
+  std::vector<bool> constant_results = {};
 };
 
 // What an op writes besides its results.
@@ -58,6 +60,9 @@ void define_pad(Registry&);
 void define_elementwise(Registry&);
 void define_reductions(Registry&);
 void define_fused(Registry&);
+void define_norms(Registry&);
+void define_rope(Registry&);
+void define_kv_append(Registry&);
 
 // Calls a singe op through the dispatcher, such as `call_op("pad", {x, pad, mode, {}})`.
 Tensors call_op(std::string_view name, torch::jit::Stack arguments);

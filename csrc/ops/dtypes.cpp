@@ -43,7 +43,16 @@ const Program& copy_program(ScalarType from, ScalarType to) {
   return conversion(unit, unit);
 }
 
+ScalarType movable_as(ScalarType type) {
+  const size_t size = c10::elementSize(type);
+  const bool is_common = type == at::kBool || (size > 1 && at::isFloatingType(type)) ||
+                         type == at::kComplexFloat || type == at::kComplexDouble;
+  return is_common ? type : size == 1 ? at::kChar : size == 2 ? at::kShort : size == 4 ? at::kInt : at::kLong;
+}
+
 ProgramInput input_of(const IValue& operand) {
+  if (operand.isInt()) return {DType::I64, Kind::number};
+  if (operand.isDouble()) return {DType::F64, Kind::number};
   if (!operand.isTensor()) return {dtype_of(operand.toScalar().type()), Kind::number};
   const Tensor& tensor = operand.toTensor();
   return {dtype_of(tensor.scalar_type()), tensor.dim() > 0 ? Kind::tensor : Kind::scalar};

@@ -16,6 +16,12 @@ std::string name_of(ScalarType type);
 // A copy between equal dtypes moves bytes, so it takes those that programs cannot name too.
 const Program& copy_program(ScalarType from, ScalarType to);
 
+// A dtype of the same size that all of ATen's kernels take.
+ScalarType movable_as(ScalarType type);
+inline Tensor viewed_as(const Tensor& tensor, ScalarType type) {
+  return tensor.scalar_type() == type ? tensor : tensor.view(type);
+}
+
 // What a tensor or a number is to promotion.
 ProgramInput input_of(const IValue& operand);
 

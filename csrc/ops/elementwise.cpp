@@ -1,6 +1,6 @@
 // The elementwise ops: each applies one function of program/functions.h.
-#include "ops/application.h"
 #include "ops/dtypes.h"
+#include "ops/recipe.h"
 #include "program/functions.h"
 #include "support/memo.h"
 
@@ -13,15 +13,12 @@ using Prepare = std::function<Application(Arguments)>;
 
 Application applying(const Function& function, Operands operands) {
   static auto& programs = *new Memo<std::pair<const Function*, uint64_t>, const Program*>;
-  uint64_t signature = static_cast<uint64_t>(default_float());
-  for (const IValue* operand : operands) {
-    const ProgramInput input = input_of(*operand);
-    signature = signature << 16 | static_cast<int>(input.dtype) << 8 | static_cast<int>(input.kind);
-  }
-  const Program* program = programs.get(std::pair(&function, signature), [&] {
+  c10::SmallVector<ProgramInput, 3> kinds;
+  for (const IValue* operand : operands) kinds.push_back(input_of(*operand));
+  const Program* program = programs.get(std::pair(&function, signature_of(kinds)), [&] {
     Builder builder(default_float());
     std::vector<Value> inputs;
-    for (const IValue* operand : operands) inputs.push_back(builder.input(input_of(*operand)));
+    for (const ProgramInput& kind : kinds) inputs.push_back(builder.input(kind));
     builder.output(function(builder, inputs));
     return &builder.finish();
   });
@@ -46,8 +43,10 @@ Prepare with_alpha(std::string_view name) {
     const Application plain = unscaled(arguments);
     if (alpha.isInt() && alpha.toInt() == 1) return plain;
     const ScalarType type = result_type(plain);
-    SINGE_REQUIRE(alpha.toScalar().isBoolean() ? type == at::kBool : c10::canCast(alpha.toScalar().type(), type) || (type == at::kBool && alpha.isInt()),
-                  "expected an alpha of the operands' kind for ", name_of(type), ", but got ", alpha);
+    SINGE_REQUIRE_AS(Unsupported, !at::isComplexType(type), "expected alpha 1 for complex operands, but got ", alpha);
+    const ScalarType given = alpha.toScalar().type();
+    const bool fits = type == at::kBool ? at::isIntegralType(given, true) : given != at::kBool && c10::canCast(given, type);
+    SINGE_REQUIRE(fits, "expected an alpha of the operands' kind for ", name_of(type), ", but got ", alpha);
     return scaled(arguments);
   };
 }
@@ -110,6 +109,22 @@ Application masked_fill(Arguments arguments) {
 Application cast(Arguments arguments) {
   const DType from = dtype_of(arguments[0].toTensor().scalar_type());
   return {&conversion(from, dtype_of(arguments[1].toScalarType())), {&arguments[0]}, {}, Strides::kLikeInput};
+}
+
+Prepare gated(std::string_view name) {
+  return [prepare = plainly(name)](Arguments arguments) {
+    Application application = prepare(arguments);
+    application.strides = Strides::kContiguous;
+    return application;
+  };
+}
+
+Application geglu(Arguments arguments) {
+  static const Prepare exact = gated("geglu"), tanh = gated("geglu_tanh");
+  const std::string& approximate = arguments[2].toStringRef();
+  SINGE_REQUIRE(approximate == "none" || approximate == "tanh",
+                "expected approximate 'none' or 'tanh', but got '", approximate, "'");
+  return approximate == "tanh" ? tanh(arguments) : exact(arguments);
 }
 
 Definition definition_of(std::string name, std::string overload, std::string parameters, Prepare prepare) {
@@ -186,6 +201,8 @@ void define_elementwise(Registry& registry) {
   define("clamp", "Tensor_Scalar", "Tensor x, Tensor min, Scalar max", clamp);
   define("clamp", "Scalar_Tensor", "Tensor x, Scalar min, Tensor max", clamp);
   define("cast", "", "Tensor x, ScalarType dtype", cast);
+  define("swiglu", "", "Tensor gate, Tensor up", gated("swiglu"));
+  define("geglu", "", "Tensor gate, Tensor up, str approximate=\"tanh\"", geglu);
   define_masked_fill(registry, "", "Scalar");
   define_masked_fill(registry, "Tensor", "Tensor");
 }

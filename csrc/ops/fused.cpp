@@ -10,7 +10,7 @@ namespace {
 Application prepare(const IValue& text, Arguments rest) {
   const Program& program = parse_program(text.toStringRef());
   const Arguments tensors = rest[0].toListRef(), numbers = rest[1].toListRef();
-  const size_t number_count = std::ranges::count(program.inputs, Kind::number, &ProgramInput::kind);
+  const size_t number_count = std::ranges::count_if(program.inputs, is_given_a_number, &ProgramInput::kind);
   const size_t tensor_count = program.inputs.size() - number_count;
   SINGE_REQUIRE(tensors.size() == tensor_count && numbers.size() == number_count, "expected ",
                 tensor_count, " tensors and ", number_count, " numbers for this program, but got ",
@@ -20,7 +20,7 @@ Application prepare(const IValue& text, Arguments rest) {
   if (!rest[2].isNone()) application.reducing.dims.emplace(rest[2].toDimVector());
   const IValue *tensor = tensors.begin(), *number = numbers.begin();
   for (const ProgramInput& input : program.inputs) {
-    const IValue* operand = input.kind == Kind::number ? number++ : tensor++;
+    const IValue* operand = is_given_a_number(input.kind) ? number++ : tensor++;
     const ScalarType expected = scalar_type_of(input.dtype);
     const ScalarType given = scalar_type_of(input_of(*operand).dtype);
     SINGE_REQUIRE(input.kind == Kind::number ? c10::canCast(given, expected) : given == expected,

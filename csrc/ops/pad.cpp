@@ -82,14 +82,12 @@ Problem describe(const Padding& padding, Layout layout, const Program& program, 
 
 // As bits, since ATen's kernels lack many of the dtypes that only move.
 Tensor pad_portably(const Padding& padding, const Tensor& x, const at::Scalar& value) {
-  const bool as_bits = !is_in(dtype_of(x.scalar_type()), kBool | kSigned | kFloat) && x.element_size() <= 8;
-  const ScalarType bits = x.element_size() == 1 ? at::kChar : x.element_size() == 2 ? at::kShort : x.element_size() == 4 ? at::kInt : at::kLong;
   if (padding.border == Border::kConstant) return at::constant_pad_nd_symint(x, padding.amounts, value);
-  Tensor result = as_bits ? x.view(bits) : x;
+  Tensor result = viewed_as(x, movable_as(x.scalar_type()));
   for (int d = 0; d < padding.dims(); ++d) {
     result = result.index_select(-1 - d, padding.sources(d, x.sym_size(-1 - d), x.device()));
   }
-  return as_bits ? result.view(x.scalar_type()) : result;
+  return viewed_as(result, x.scalar_type());
 }
 
 void pad(Call& call) {

@@ -1,3 +1,4 @@
+#include "ops/dtypes.h"
 #include "ops/portable.h"
 
 namespace singe {
@@ -96,10 +97,8 @@ Tensor float_division(Op op, const Tensor& a, const Tensor& b) {
 
 // `where` lacks some of the dtypes that only move.
 Tensor choose(const Tensor& condition, const Tensor& a, const Tensor& b) {
-  const ScalarType type = a.scalar_type();
-  if (!c10::isFloat8Type(type) && type != at::kComplexHalf) return at::where(condition, a, b);
-  const ScalarType bits = type == at::kComplexHalf ? at::kInt : at::kByte;
-  return at::where(condition, a.view(bits), b.view(bits)).view(type);
+  const ScalarType bits = movable_as(a.scalar_type());
+  return viewed_as(at::where(condition, viewed_as(a, bits), viewed_as(b, bits)), a.scalar_type());
 }
 
 }  // namespace
@@ -141,6 +140,8 @@ Tensor portable_operation(Op op, DType dtype, c10::ArrayRef<Tensor> arguments) {
     case Op::remainder:
       if (dtype == DType::U8) return integer_division(op, a.to(at::kShort), b.to(at::kShort)).to(at::kByte);
       return is_in(dtype, kFloat) ? float_division(op, a, b) : integer_division(op, a, b);
+    case Op::row_sum:
+    case Op::row_max:
     case Op::input:
     case Op::constant:
     case Op::cast: break;

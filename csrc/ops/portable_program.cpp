@@ -26,16 +26,16 @@ at::Scalar constant_of(const Node& node) {
 
 class Interpreter {
  public:
-  Interpreter(const Application& application, c10::Device device)
-      : application_(application), program_(*application.program), device_(device) {
+  Interpreter(const Application& application, c10::SymIntArrayRef sizes, c10::Device device)
+      : application_(application), program_(*application.program), sizes_(sizes), device_(device) {
     for (const Node& node : program_.nodes) values_.push_back(value_of(node));
   }
 
-  Tensor result(const ProgramOutput& output, c10::SymIntArrayRef sizes) const {
+  Tensor result(const ProgramOutput& output) const {
     const DType dtype = program_.nodes[output.node].dtype;
     const Tensor& value = values_[output.node];
     if (output.combiner == Combiner::none) return value;
-    const Tensor reduced = portable_reduction(output, dtype, value.expand_symint(sizes), application_.reducing);
+    const Tensor reduced = portable_reduction(output, dtype, value.expand_symint(sizes_), application_.reducing);
     return convert(reduced, is_held_in_int64(dtype) && !finds_position(output.combiner) ? dtype : dtype_of(reduced.scalar_type()), output.dtype);
   }
 
@@ -45,14 +45,28 @@ class Interpreter {
     return held(at::scalar_tensor(value, at::dtype(scalar_type_of(dtype)).device(at::kCPU)), dtype);
   }
 
+  Tensor positions_along(int64_t dim) const {
+    const int rank = sizes_.size(), wrapped = wrap_dim(dim, rank, "a position's dim");
+    Sizes shape(rank, 1);
+    const SymInt count = rank > 0 ? shape[wrapped] = sizes_[wrapped] : 1;
+    return at::arange(count, at::dtype(at::kLong).device(device_)).view_symint(shape);
+  }
+
   Tensor value_of(const Node& node) const {
     if (node.op == Op::constant) return number(constant_of(node), node.dtype);
     if (node.op == Op::input) {
       const IValue& operand = *application_.operands[node.payload];
+      if (program_.inputs[node.payload].kind == Kind::position) return positions_along(operand.toInt());
       return operand.isTensor() ? held(operand.toTensor(), node.dtype) : number(operand.toScalar(), node.dtype);
     }
     const DType dtype = program_.nodes[node.arguments().back()].dtype;
     if (node.op == Op::cast) return convert(values_[node.args[0]], dtype, node.dtype);
+
+    if (is_row_step(node.op)) {
+      const Tensor rows = values_[node.args[0]].expand_symint(sizes_);
+      const bool sums = node.op == Op::row_sum || is_zero(rows.sym_numel());
+      return sums ? rows.sum(-1, true) : rows.amax(-1, true);
+    }
 
     const auto is_on_device = [&](NodeId id) { return !values_[id].is_cpu(); };
     const bool on_device = std::ranges::any_of(node.arguments(), is_on_device);
@@ -64,6 +78,7 @@ class Interpreter {
 
   const Application& application_;
   const Program& program_;
+  c10::SymIntArrayRef sizes_;
   c10::Device device_;
   Tensors values_;
 };
@@ -73,10 +88,10 @@ class Interpreter {
 void evaluate_portably(const Application& application, c10::SymIntArrayRef sizes, c10::ArrayRef<Tensor> outputs) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const Program& program = *application.program;
-  const Interpreter interpreter(application, outputs[0].device());
+  const Interpreter interpreter(application, sizes, outputs[0].device());
   Tensors results;
   for (const ProgramOutput& output : program.outputs) {
-    results.push_back(interpreter.result(output, sizes));
+    results.push_back(interpreter.result(output));
     // An input that passes straight through may be the destination of another output.
     const bool passes_through = program.nodes[output.node].op == Op::input;
     if (passes_through && outputs.size() > 1) results.back() = results.back().clone();

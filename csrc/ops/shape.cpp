@@ -60,6 +60,14 @@ bool same_sizes(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
   return std::ranges::equal(a, b, known_equal);
 }
 
+void require_sizes(const Tensor& tensor, c10::SymIntArrayRef sizes, const char* argument) {
+  const auto agree = [](const SymInt& a, const SymInt& b) {
+    return known_equal(a, b) || holds(a.sym_eq(b), __FILE__, __LINE__);
+  };
+  SINGE_REQUIRE(std::ranges::equal(tensor.sym_sizes(), sizes, agree), "expected ", argument, " of shape ", sizes,
+                ", but got ", tensor.sym_sizes());
+}
+
 SymInt checked_sum(const SymInt& a, const SymInt& b) {
   if (a.is_heap_allocated() || b.is_heap_allocated()) return a + b;
   int64_t sum;

@@ -23,6 +23,8 @@ inline bool is_one(const SymInt& size) { return known_equal(size, 1); }
 inline bool is_zero(const SymInt& size) { return known_equal(size, 0); }
 bool same_sizes(c10::SymIntArrayRef a, c10::SymIntArrayRef b);
 
+void require_sizes(const Tensor& tensor, c10::SymIntArrayRef sizes, const char* argument);
+
 // These refuse a result past 64 bits.
 SymInt checked_sum(const SymInt& a, const SymInt& b);
 SymInt checked_product(const SymInt& a, const SymInt& b);

@@ -8,6 +8,9 @@ void Bindings::lift_from(Problem& problem) {
   constexpr uintptr_t kPhaseMask = 127;
   values.assign(kRendezvousSlot + 2, 0);
   shape.assign({std::bit_cast<int64_t>(problem.program), problem.rank()});
+  if (const Rotation& turn = problem.rotation; turn.applies) {
+    shape.insert(shape.end(), {-1, turn.interleaved, turn.transposed, turn.channels});
+  }
   for (const Dim& dim : problem.dims) {
     shape.push_back(dim.size);
     shape.push_back(static_cast<int>(dim.role));
@@ -25,6 +28,7 @@ void Bindings::lift_from(Problem& problem) {
       view.address &= kPhaseMask;
       shape.push_back(view.address);
       shape.push_back(view.extent);
+      shape.push_back(view.indexed_stride);
       for (const int64_t stride : view.strides) shape.push_back(stride);
     }
   }

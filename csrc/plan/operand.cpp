@@ -115,12 +115,24 @@ void add_padded(Launch& launch, const Problem& problem, const Operand& operand) 
   }
 }
 
-void add_layout(Launch& launch, const Problem& problem, const Operand& operand) {
+void add_layout(Launch& launch, const Problem& problem, const Operand& operand, int packed_rank) {
+  const auto add_plain = [&] {
+    packed_rank ? add_matrix(launch, problem, operand, packed_rank) : add_strided(launch, problem, operand);
+  };
   launch.align(8);
   switch (operand.layout) {
-    case Layout::kStrided: add_strided(launch, problem, operand); break;
     case Layout::kSpliced: add_spliced(launch, problem, operand); break;
-    default: add_padded(launch, problem, operand);
+    case Layout::kPadded:
+    case Layout::kFolded: add_padded(launch, problem, operand); break;
+    case Layout::kCounted: launch.spell("Counted<"), add_plain(), launch.spell(">"); break;
+    case Layout::kIndexed:
+      launch.spell("Indexed<"), add_plain(), launch.spell(", ");
+      add_strided(launch, problem, problem.inputs().back());
+      launch.spell(">");
+      launch.put_index(operand.view.extent);
+      launch.put_index(operand.view.indexed_stride);
+      break;
+    default: add_plain();
   }
   launch.align(8);
 }
@@ -153,7 +165,16 @@ void Merged::append(int64_t size, int64_t stride) {
 
 Runs runs_of(const Problem& problem, const Operand& operand) {
   switch (operand.layout) {
-    case Layout::kImmediate: return {0, problem.elements(), 0, 0};
+    case Layout::kImmediate:
+    case Layout::kPositions: return {0, problem.elements(), 0, 0};
+    case Layout::kCounted: return {-1, 1, 0, 0};
+    case Layout::kIndexed: {
+      // Each row may go to another position.
+      Runs runs = strided_runs(problem, operand);
+      runs.breaks |= problem.dims[0].size;
+      runs.starts |= runs.breaks | operand.view.indexed_stride;
+      return runs;
+    }
     case Layout::kStrided: return strided_runs(problem, operand);
     case Layout::kSpliced: return spliced_runs(problem, operand);
     default: return padded_runs(problem, operand);
@@ -161,6 +182,7 @@ Runs runs_of(const Problem& problem, const Operand& operand) {
 }
 
 Access access_for(const Operand& operand, const Runs& runs, int width, bool on_grid) {
+  if (operand.layout == Layout::kCounted) return Access::kScattered;
   if (width == 1) return operand.layout == Layout::kFolded ? Access::kScattered : Access::kAligned;
   if (runs.stride == 0) return Access::kBroadcast;
   if (on_grid && runs.aligned(width)) return Access::kAligned;
@@ -178,7 +200,7 @@ int widest_pack(const Program& program, std::span<const Operand> operands) {
   constexpr int kRegisterBytes = 256, kUnrolledNodes = 1024;
   int element_bytes = 0;
   for (const Operand& operand : operands) {
-    if (operand.layout != Layout::kImmediate) element_bytes += size_of(operand.dtype);
+    if (operand.moves_packs()) element_bytes += size_of(operand.dtype);
   }
   int width = kPackBytes / largest_element(operands);
   while (width > 1 && (width * element_bytes > kRegisterBytes ||
@@ -191,18 +213,18 @@ int widest_pack(const Program& program, std::span<const Operand> operands) {
 void add_input(Launch& launch, const Problem& problem, int slot, Access access, int packed_rank) {
   const Operand& operand = problem.operands[slot];
   if (slot > 0) launch.spell(", ");
-  if (operand.layout == Layout::kImmediate) {
+  if (operand.layout == Layout::kImmediate || operand.layout == Layout::kPositions) {
     launch.spell("Immediate<", slot, ", ", traits(operand.dtype).device_type, ">");
     return launch.put_bound_pair(operand.slot);
   }
   launch.spell("Input<", slot, ", ");
-  packed_rank ? add_matrix(launch, problem, operand, packed_rank) : add_layout(launch, problem, operand);
+  add_layout(launch, problem, operand, packed_rank);
   launch.spell(", ", name_of(access), ", ", launch.width, ">");
 }
 
-void add_output(Launch& launch, const Problem& problem, int slot, Access access, FanOut fan) {
+void add_output(Launch& launch, const Problem& problem, int slot, Access access, FanOut fan, int packed_rank) {
   launch.spell(slot > 0 ? ", " : "", "Output<", slot, fan.copies > 1 ? ", FannedOut<" : ", ");
-  add_layout(launch, problem, problem.outputs()[slot]);
+  add_layout(launch, problem, problem.outputs()[slot], packed_rank);
   launch.spell(fan.copies > 1 ? ">, " : ", ", name_of(access), ">");
   if (fan.copies > 1) {
     launch.put_index(fan.copies);

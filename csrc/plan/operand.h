@@ -44,7 +44,7 @@ struct FanOut {
 
 // Under a reduction, `packed_rank` is the number of dims on the packed side of its matrix.
 void add_input(Launch& launch, const Problem& problem, int slot, Access access, int packed_rank = 0);
-void add_output(Launch& launch, const Problem& problem, int slot, Access access, FanOut fan = {});
+void add_output(Launch& launch, const Problem& problem, int slot, Access access, FanOut fan = {}, int packed_rank = 0);
 
 // The dims of a view, with neighbours merged wherever this view alone allows it.
 struct Merged {

@@ -28,7 +28,7 @@ bool ignores(const Dim& dim, const Operand& operand, const View& view) {
 bool can_merge(const Problem& problem, int inner, int outer) {
   const Dim &fast = problem.dims[inner], &slow = problem.dims[outer];
   const Role needed = slow.role == Role::kReduced ? Role::kReduced : Role::kPlain;
-  if (fast.role != needed || slow.position != fast.position * fast.size) return false;
+  if (fast.role != needed || slow.role == Role::kRow || slow.position != fast.position * fast.size) return false;
   for (const Operand& operand : problem.operands) {
     if (slow.role == Role::kPadded && operand.border != Border::kConstant) return false;
     for (const View& view : operand.views()) {
@@ -99,7 +99,7 @@ void narrow(Problem& problem, int dim, int64_t start, int64_t size) {
 }
 
 int64_t footprint(const Problem& problem, const Operand& operand) {
-  if (operand.layout == Layout::kImmediate) return 0;
+  if (!operand.moves_packs()) return 0;
   int64_t bytes = size_of(operand.dtype);
   for (int dim = 0; dim < problem.rank(); ++dim) {
     if (operand.views()[0].strides[dim] != 0) bytes *= problem.dims[dim].size;
@@ -107,10 +107,16 @@ int64_t footprint(const Problem& problem, const Operand& operand) {
   return bytes;
 }
 
+bool only_strided(const Problem& problem) {
+  return std::ranges::all_of(problem.operands, [](const Operand& operand) {
+    return operand.layout == Layout::kStrided || operand.layout == Layout::kImmediate;
+  });
+}
+
 int largest_element(std::span<const Operand> operands) {
   int largest = 1;
   for (const Operand& operand : operands) {
-    if (operand.layout != Layout::kImmediate) largest = std::max(largest, size_of(operand.dtype));
+    if (operand.moves_packs()) largest = std::max(largest, size_of(operand.dtype));
   }
   return largest;
 }
@@ -121,7 +127,7 @@ bool needs_wide_index(const Problem& problem) {
   if (problem.elements() > kLimit) return true;
   for (const Operand& operand : problem.operands) {
     for (const View& view : operand.views()) {
-      int64_t reach = 0;
+      int64_t reach = view.extent * view.indexed_stride;
       for (int d = 0; d < problem.rank(); ++d) {
         const Dim& dim = problem.dims[d];
         reach += (std::max(dim.size, dim.source_size) - 1) * view.strides[d];

@@ -11,7 +11,7 @@
 
 namespace singe {
 
-enum class Role : uint8_t { kPlain, kSpliced, kPadded, kReduced };
+enum class Role : uint8_t { kPlain, kSpliced, kPadded, kReduced, kRow };
 
 struct Dim {
   int64_t size;
@@ -25,13 +25,15 @@ struct Dim {
 struct View {
   uintptr_t address = 0;
   uintptr_t end = 0;   // of the storage
-  int64_t extent = 0;  // of a piece, along the spliced dim
+  int64_t extent = 0;  // of a piece along the spliced dim, or of an indexed dim
+  int64_t indexed_stride = 0;
   int slot = 0;        // of `address` and `end`, among the bindings
   Dims strides;
 };
 
-// Each is a header of the same name in kernels/.
-enum class Layout : uint8_t { kStrided, kImmediate, kSpliced, kPadded, kFolded };
+// Each has a struct of the same name in kernels/, but `kPositions`: that is the last input of a
+// problem with indexed outputs, and only they read it.
+enum class Layout : uint8_t { kStrided, kSpliced, kPadded, kFolded, kIndexed, kImmediate, kCounted, kPositions };
 enum class Border : uint8_t { kConstant, kReflect, kReplicate, kCircular };
 
 struct Operand {
@@ -45,6 +47,8 @@ struct Operand {
   View view;
   std::vector<View> pieces;  // in place of `view`, if spliced
 
+  bool moves_packs() const { return layout < Layout::kImmediate; }
+
   std::span<View> views() {
     if (layout == Layout::kSpliced) return pieces;
     return {&view, layout == Layout::kImmediate ? 0u : 1u};
@@ -52,11 +56,22 @@ struct Operand {
   std::span<const View> views() const { return const_cast<Operand*>(this)->views(); }
 };
 
+// A rotary embedding, over channels, tokens, the heads of q and then of k, and the batch.
+struct Rotation {
+  bool applies = false, interleaved = false, transposed = false;
+  int64_t channels = 0;  // that turn
+};
+
+// The most that the row strategy takes: elements of a row, and row reductions of a program.
+inline constexpr int64_t kLongestRow = 32768;
+inline constexpr int kMostRowSteps = 64;
+
 // Dims are listed fastest first, and none is empty, except that a reduced one may be.
 struct Problem {
   const Program* program;
   PerDim<Dim> dims;
   std::vector<Operand> operands;  // the program's inputs, then its outputs
+  Rotation rotation = {};
 
   int rank() const { return dims.size(); }
   int64_t elements() const;
@@ -82,6 +97,9 @@ void narrow(Problem& problem, int dim, int64_t start, int64_t size);
 
 // The bytes of the distinct elements of a strided operand.
 int64_t footprint(const Problem& problem, const Operand& operand);
+
+// Whether every operand is an ordinary tensor or a number.
+bool only_strided(const Problem& problem);
 
 int largest_element(std::span<const Operand> operands);
 

@@ -16,12 +16,6 @@ constexpr int kMaxLanes = 16;  // a thread's elements that each need their own a
 // More stores in a row from one thread are slower than reading again from L2.
 #define kMaxFanOut knob(7, 4)
 
-bool only_strided(const Problem& problem) {
-  return std::ranges::all_of(problem.operands, [](const Operand& operand) {
-    return operand.layout == Layout::kStrided || operand.layout == Layout::kImmediate;
-  });
-}
-
 // Takes out a dim that no input varies along, so that each value is read and computed once.
 FanOut take_fan_out(Problem& problem, int width) {
   if (problem.outputs().size() > 1 || !only_strided(problem)) return {};
@@ -105,8 +99,7 @@ Choices choose_access(const Problem& problem, const Runs& anchor, int width) {
   }
   for (const Operand& output : problem.outputs()) {
     const Operand& first = problem.outputs()[0];
-    const bool aligned = &output == &first || is_congruent(output, first, width) ||
-                         (!shifted && runs_of(problem, output).aligned(width));
+    const bool aligned = &output == &first || (shifted ? is_congruent(output, first, width) : runs_of(problem, output).aligned(width));
     access.push_back(aligned ? Access::kAligned : Access::kScattered);
   }
   return {width, shifted ? Walk::kShifted : breaks ? Walk::kRagged : Walk::kEven, std::move(access)};
@@ -119,7 +112,7 @@ int choose_unroll(const Problem& problem, const Choices& choices, int64_t slots,
   for (size_t slot = 0; slot < problem.inputs().size(); ++slot) {
     const Operand& input = problem.operands[slot];
     const Access access = choices.access[slot];
-    if (input.layout == Layout::kImmediate || access == Access::kBroadcast) continue;
+    if (!input.moves_packs() || access == Access::kBroadcast) continue;
     loaded += choices.width * size_of(input.dtype);
     if (by_elements(access) || long_program) most = std::min(most, kMaxLanes / choices.width);
     if (input.layout == Layout::kFolded) most = 1;

@@ -220,7 +220,7 @@ std::optional<Launch> plan_tiling(Tiling tiling) {
 }  // namespace
 
 bool wants_tiles(const Problem& problem) {
-  if (problem.rank() == 1 || problem.elements() * largest_element(problem.operands) < kSmallestTiled) {
+  if (problem.rank() == 1 || !only_strided(problem) || problem.elements() * largest_element(problem.operands) < kSmallestTiled) {
     return false;
   }
   return std::ranges::any_of(problem.inputs(),

@@ -38,7 +38,7 @@ NodeId Builder::convert(NodeId node, DType dtype) {
 Value Builder::input(ProgramInput input) {
   const NodeId node = emit({Op::input, input.dtype, {}, int64_t(program_.inputs.size())});
   program_.inputs.push_back(input);
-  return {this, node, input.dtype, input.kind};
+  return {this, node, input.dtype, std::min(input.kind, Kind::tensor)};
 }
 
 Value Builder::real(double number) {

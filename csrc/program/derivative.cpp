@@ -54,7 +54,7 @@ class Derivation {
 
   Subprogram finish() { return without_unused_inputs(builder.finish()); }
 
-  Builder builder;
+  Builder builder{DType::F64};
 
  private:
   const Program& program_;
@@ -63,7 +63,8 @@ class Derivation {
 };
 
 bool carries_gradient(const Program& program, NodeId id) {
-  return is_in(program.nodes[id].dtype, kDifferentiable);
+  // `row_max` only keeps an exponential in range, so it counts as a constant.
+  return is_in(program.nodes[id].dtype, kDifferentiable) && program.nodes[id].op != Op::row_max;
 }
 
 bool carries_gradient(const Program& program, const ProgramOutput& output) {

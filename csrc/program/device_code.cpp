@@ -1,51 +1,128 @@
 #include "program/device_code.h"
 
+#include <algorithm>
 #include <sstream>
 #include <utility>
 
 namespace singe {
+namespace {
 
-std::string device_code(const Program& program) {
-  std::ostringstream code;
-  code.imbue(std::locale::classic());
-  const auto type_of = [&](NodeId id) { return traits(program.nodes[id].dtype).device_type; };
-
-  code << "struct Program {\n  static SINGE_FN void run(";
-  for (size_t i = 0; i < program.inputs.size(); ++i) {
-    code << traits(program.inputs[i].dtype).device_type << " in" << i << ", ";
+class Writer {
+ public:
+  explicit Writer(const Program& program) : program_(program), count_(program.nodes.size()) {
+    code_.imbue(std::locale::classic());
+    varies_.resize(count_);
   }
-  for (size_t o = 0; o < program.outputs.size(); ++o) {
-    code << (o ? ", " : "") << type_of(program.outputs[o].node) << "& out" << o;
-  }
-  code << ") {\n";
 
-  for (NodeId id = 0; id < NodeId(program.nodes.size()); ++id) {
-    const Node& node = program.nodes[id];
-    code << "    const " << type_of(id) << " v" << id << " = ";
+  // One element in, one element out.
+  std::string scalar_program() {
+    code_ << "struct Program {\n  static SINGE_FN void run(";
+    for (size_t i = 0; i < program_.inputs.size(); ++i) {
+      code_ << traits(program_.inputs[i].dtype).device_type << " in" << i << ", ";
+    }
+    for (size_t o = 0; o < program_.outputs.size(); ++o) {
+      code_ << (o ? ", " : "") << type_of(program_.outputs[o].node) << "& out" << o;
+    }
+    code_ << ") {\n";
+    for (NodeId id = 0; id < count_; ++id) define(id);
+    for (size_t o = 0; o < program_.outputs.size(); ++o) {
+      code_ << "    out" << o << " = " << name_of(program_.outputs[o].node) << ";\n";
+    }
+    code_ << "  }\n};\n";
+    return code_.str();
+  }
+
+  // A thread's lanes of a row in, and out. There is a loop over them between one row reduction and
+  // the next, and what is the same for the whole row stays outside the loops.
+  std::string row_program() {
+    code_ << "struct Program {\n  template <class Team, int kLanes>\n  static SINGE_FN void run(const Team& team";
+    for (size_t i = 0; i < program_.inputs.size(); ++i) {
+      code_ << ", const Lanes<" << traits(program_.inputs[i].dtype).device_type << ", kLanes>& in" << i;
+    }
+    for (size_t o = 0; o < program_.outputs.size(); ++o) {
+      code_ << ", " << type_of(program_.outputs[o].node) << " (&out" << o << ")[kLanes]";
+    }
+    code_ << ") {\n";
+
+    const std::vector<int> stages = find_stages();
+    for (int stage = 0, last = std::ranges::max(stages); stage <= last; ++stage) {
+      for (NodeId id = 0; id < count_; ++id) {
+        if (stages[id] != stage) continue;
+        varies_[id] ? void(code_ << "    " << type_of(id) << " v" << id << "[kLanes];\n") : define(id);
+      }
+      code_ << "#pragma unroll\n    for (int k = 0; k < kLanes; ++k) {\n";
+      for (NodeId id = 0; id < count_; ++id) {
+        if (stages[id] == stage && varies_[id]) define(id);
+      }
+      for (size_t o = 0; stage == last && o < program_.outputs.size(); ++o) {
+        code_ << "      out" << o << "[k] = " << name_of(program_.outputs[o].node) << ";\n";
+      }
+      code_ << "    }\n";
+    }
+    code_ << "  }\n};\n";
+    return code_.str();
+  }
+
+ private:
+  std::string_view type_of(NodeId id) const { return traits(program_.nodes[id].dtype).device_type; }
+
+  std::string name_of(NodeId id) const {
+    return std::string("v").append(std::to_string(id)).append(varies_[id] ? "[k]" : "");
+  }
+
+  // For each node, the row reductions that must come before it, one after another.
+  std::vector<int> find_stages() {
+    std::vector<int> stages(count_);
+    for (NodeId id = 0; id < count_; ++id) {
+      const Node& node = program_.nodes[id];
+      varies_[id] = node.op == Op::input && program_.inputs[node.payload].kind != Kind::number;
+      for (const NodeId argument : node.arguments()) {
+        stages[id] = std::max(stages[id], stages[argument] + is_row_step(node.op));
+        varies_[id] = varies_[id] || (varies_[argument] && !is_row_step(node.op));
+      }
+    }
+    return stages;
+  }
+
+  void define(NodeId id) {
+    const Node& node = program_.nodes[id];
+    varies_[id] ? code_ << "      " : code_ << "    const " << type_of(id) << " ";
+    code_ << name_of(id) << " = ";
     if (node.op == Op::input) {
-      code << "in" << node.payload;
+      code_ << "in" << node.payload << (varies_[id] ? "[k]" : program_.row_steps ? "[0]" : "");
     } else if (node.op == Op::constant) {
       // By its bits, which is exact and needs no spelling for infinity or NaN.
-      code << (node.dtype == DType::F64 ? "bit_cast<f64>" : type_of(id)) << "(0x" << std::hex
-           << node.payload << std::dec << "ull)";
+      code_ << (node.dtype == DType::F64 ? "bit_cast<f64>" : type_of(id)) << "(0x" << std::hex
+            << node.payload << std::dec << "ull)";
     } else if (node.op == Op::cast) {
-      code << "convert<" << type_of(id) << ">(v" << node.args[0] << ")";
+      code_ << "convert<" << type_of(id) << ">(" << name_of(node.args[0]) << ")";
+    } else if (is_row_step(node.op)) {
+      code_ << "team.template reduce<" << steps_++ << (node.op == Op::row_sum ? ", Sum<" : ", Max<")
+            << type_of(id) << ">>(";
+      varies_[node.args[0]] ? code_ << "v" << node.args[0] << ")"
+                            : code_ << "Splat<" << type_of(id) << ">{v" << node.args[0] << "})";
     } else {
-      code << "op::" << traits(node.op).name;
+      code_ << "op::" << traits(node.op).name;
       const char* separator = "(";
       for (const NodeId argument : node.arguments()) {
-        code << std::exchange(separator, ", ") << "v" << argument;
+        code_ << std::exchange(separator, ", ") << name_of(argument);
       }
-      code << ")";
+      code_ << ")";
     }
-    code << ";\n";
+    code_ << ";\n";
   }
 
-  for (size_t o = 0; o < program.outputs.size(); ++o) {
-    code << "    out" << o << " = v" << program.outputs[o].node << ";\n";
-  }
-  code << "  }\n};\n";
-  return code.str();
+  const Program& program_;
+  const NodeId count_;
+  std::vector<bool> varies_;  // along a row
+  int steps_ = 0;
+  std::ostringstream code_;
+};
+
+}  // namespace
+
+std::string device_code(const Program& program) {
+  return program.row_steps > 0 ? Writer(program).row_program() : Writer(program).scalar_program();
 }
 
 }  // namespace singe

@@ -14,6 +14,7 @@ enum class Typing : uint8_t {
   Promoted,   // runs in the common dtype of its arguments
   Floating,   // the same, but integers become the default float
   Predicate,  // runs in the common dtype, and gives bool
+  Row,        // reduces over the last dim, and gives every element the result
   Selection,  // a condition and two values that pass through untouched
 };
 
@@ -85,6 +86,8 @@ enum class Numbers : uint8_t {
   X(silu,                1, Promoted,  kFloat,             Rounded)  \
   X(gelu,                1, Promoted,  kFloat,             Rounded)  \
   X(gelu_tanh,           1, Promoted,  kFloat,             Rounded)  \
+  X(row_sum,             1, Row,       kFloat,             Rounded)  \
+  X(row_max,             1, Row,       kFloat,             Rounded)  \
   X(isnan,               1, Predicate, kReal,              Rounded)  \
   X(isinf,               1, Predicate, kReal,              Rounded)  \
   X(isfinite,            1, Predicate, kReal,              Rounded)
@@ -112,6 +115,8 @@ inline constexpr OpTraits kOperations[] = {
 };
 
 constexpr const OpTraits& traits(Op op) { return kOperations[static_cast<int>(op)]; }
+
+constexpr bool is_row_step(Op op) { return traits(op).typing == Typing::Row; }
 
 // What a reduction does with the values of a program: the combiners of kernels/combiners.cuh.
 // clang-format off

@@ -102,6 +102,7 @@ Value partial(Op op, int which, Value g, std::span<const Value> arguments, Value
     case Op::silu: return g * gate_slope(a, a);
     case Op::gelu: return g * gelu_slope(a);
     case Op::gelu_tanh: return g * gelu_tanh_slope(a);
+    case Op::row_sum: return apply(Op::row_sum, g);
     case Op::div_trunc:
     case Op::div_floor:
     case Op::sign:

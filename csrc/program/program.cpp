@@ -52,6 +52,7 @@ const Program& intern(Program program) {
   return programs.get(text, [&] {
     for (ProgramOutput& output : program.outputs) output.inputs = inputs_read_by(program, {&output, 1});
     program.text = text;
+    program.row_steps = std::ranges::count_if(program.nodes, is_row_step, &Node::op);
     return std::move(program);
   });
 }

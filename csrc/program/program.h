@@ -10,8 +10,11 @@
 
 namespace singe {
 
-// How much say a value has in promotion, least first.
-enum class Kind : uint8_t { number, scalar, tensor };
+// How much say a value has in promotion, least first. A `position` input is given a dim, and holds
+// each element's coordinate along it.
+enum class Kind : uint8_t { number, scalar, tensor, position };
+
+constexpr bool is_given_a_number(Kind kind) { return kind == Kind::number || kind == Kind::position; }
 
 using NodeId = int32_t;
 
@@ -44,7 +47,8 @@ struct Program {
   std::vector<ProgramInput> inputs;
   std::vector<Node> nodes;  // arguments before their users, and nothing unused
   std::vector<ProgramOutput> outputs;
-  std::string text;
+  std::string text = {};
+  int row_steps = 0;
 
   bool reduces() const { return outputs[0].combiner != Combiner::none; }
   bool only_copies() const { return inputs.size() == 1 && nodes.size() == 1 && outputs.size() == 1; }

@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::string_view kMagic = "singe-program";
 constexpr int kVersion = 1;
-constexpr std::string_view kKinds[] = {"number", "scalar", "tensor"};
+constexpr std::string_view kKinds[] = {"number", "scalar", "tensor", "position"};
 
 std::string_view cut(std::string_view& text, char separator) {
   const std::string_view head = text.substr(0, text.find(separator));
@@ -132,6 +132,7 @@ class Parser {
     if (kind == Kind::number && (!fits_number || type == DType::C64)) {
       expected("bool, int64, uint64, float64 or complex128", traits(type).name);
     }
+    if (kind == Kind::position && type != DType::I64) expected("int64", traits(type).name);
     return builder_->input({type, kind});
   }
 
@@ -180,7 +181,8 @@ std::string to_text(const Program& program) {
     text.back() = '\n';
   };
   const auto name_of = [](size_t number) { return std::string("%").append(std::to_string(number)); };
-  line({kMagic, std::to_string(kVersion), traits(DType::F32).name});
+  // Every conversion is spelled out, so the default float must leave numbers as they are.
+  line({kMagic, std::to_string(kVersion), traits(DType::F64).name});
 
   size_t defined = 0;
   for (const ProgramInput& input : program.inputs) {

@@ -1,0 +1,129 @@
+// The ops that reduce each row and then use the result. They are programs like any other, so their
+// derivatives and their definitions in ATen come for free.
+#include "ops/dtypes.h"
+#include "ops/recipe.h"
+#include "program/algebra.h"
+
+namespace singe {
+namespace {
+
+using namespace algebra;
+using Values = std::span<const Value>;
+
+Value widened(Value x) { return x.builder->cast(x, computed(x.dtype)); }
+
+// `rest` is the row's length and eps, and then perhaps a weight and its offset.
+void output_normalized(Value x, Values rest) {
+  const Value wide = widened(x);
+  Value y = wide * apply(Op::rsqrt, apply(Op::row_sum, wide * wide) / rest[0] + rest[1]);
+  if (rest.size() > 2) y = y * (widened(rest[2]) + rest[3]);
+  x.builder->output(x.builder->cast(y, x.dtype));
+}
+
+void build_rms_norm(Builder&, Values x) { output_normalized(x[0], x.subspan(1)); }
+
+// It is the rounded sum that is normalised, as when the two steps are apart.
+void build_add_rms_norm(Builder& builder, Values x) {
+  const Value exact = x[0] + x[1], sum = builder.cast(exact, exact.dtype);
+  output_normalized(sum, x.subspan(2));
+  builder.output(sum);
+}
+
+// The inputs are x and scale, then perhaps a mask, then perhaps the three of a causal mask.
+void build_softmax(Builder& builder, Values x) {
+  constexpr double kHidden = -std::numeric_limits<double>::infinity();
+  Value score = widened(x[0]) * x[1];
+  if (x.size() % 3 == 0) score = is_in(x[2].dtype, kFloat) ? score + widened(x[2]) : where(x[2], kHidden, score);
+  if (x.size() >= 5) {
+    const Values causal = x.last(3);
+    score = where(causal[0] > causal[1] + causal[2], kHidden, score);
+  }
+  const Value term = apply(Op::exp, score - apply(Op::row_max, score));
+  const Value total = apply(Op::row_sum, term);
+  // One division a row is exact enough for a result that is rounded to a half.
+  const Value share = size_of(x[0].dtype) < 4 ? term * apply(Op::reciprocal, total) : term / total;
+  builder.output(builder.cast(share, x[0].dtype));
+}
+
+void require_floats(const Tensor& tensor, const char* argument) {
+  SINGE_REQUIRE_AS(Unsupported, is_in(dtype_of(tensor.scalar_type()), kFloat), "expected a floating-point ",
+                   argument, ", but got ", name_of(tensor.scalar_type()));
+}
+
+// `options` is `weight, eps, weight_offset`.
+void add_norm_operands(Recipe& recipe, const Tensor& x, Arguments options) {
+  require_floats(x, "x");
+  SINGE_REQUIRE(x.dim() > 0, "expected x to have a last dim, but it is 0-d");
+  recipe.add_number(x.sym_size(-1));
+  recipe.add(options[1]);
+  if (options[0].isNone()) return;
+  const Tensor& weight = options[0].toTensor();
+  require_floats(weight, "weight");
+  require_sizes(weight, {x.sym_size(-1)}, "weight");
+  recipe.add(options[0]);
+  recipe.add(options[2]);
+}
+
+Application rms_norm(Arguments arguments, Recipe& recipe) {
+  recipe.add(arguments[0]);
+  add_norm_operands(recipe, arguments[0].toTensor(), arguments.slice(1));
+  return recipe.applying(build_rms_norm);
+}
+
+Application add_rms_norm(Arguments arguments, Recipe& recipe) {
+  const Tensor &x = arguments[0].toTensor(), &residual = arguments[1].toTensor();
+  require_floats(residual, "residual");
+  require_sizes(residual, x.sym_sizes(), "residual");
+  recipe.add(arguments[0]);
+  recipe.add(arguments[1]);
+  add_norm_operands(recipe, x, arguments.slice(2));
+  return recipe.applying(build_add_rms_norm);
+}
+
+Application masked_softmax(Arguments arguments, Recipe& recipe) {
+  const Tensor& x = arguments[0].toTensor();
+  require_floats(x, "x");
+  recipe.add(arguments[0]);
+  recipe.add(arguments[2]);
+  TensorRefs tensors = {&x};
+  if (!arguments[1].isNone()) {
+    const Tensor& mask = *tensors.emplace_back(&arguments[1].toTensor());
+    const DType dtype = dtype_of(mask.scalar_type());
+    SINGE_REQUIRE(is_in(dtype, kBool | kFloat) || dtype == DType::U8,
+                  "expected a mask of bool, uint8 or floats, but got ", name_of(mask.scalar_type()));
+    recipe.add(arguments[1]);
+  }
+  if (arguments[3].toBool()) {
+    const Sizes sizes = broadcast_sizes(tensors);
+    SINGE_REQUIRE(sizes.size() >= 2, "expected x of shape [..., queries, keys] for causal, but got ", x.sym_sizes());
+    recipe.add_position(-1);
+    recipe.add_position(-2);
+    recipe.add_number(sizes.back() - sizes[sizes.size() - 2]);
+  }
+  return recipe.applying(build_softmax);
+}
+
+template <Application (*kPrepare)(Arguments, Recipe&)>
+Definition definition_of(const char* name, std::string parameters, const char* returns = "Tensor") {
+  return {name, "", std::move(parameters), returns,
+          [](Call& call) {
+            Recipe recipe;
+            run(call, kPrepare(call.arguments, recipe));
+          },
+          [](Arguments arguments, const TensorFlags& wanted) {
+            Recipe recipe;
+            return derive(kPrepare(arguments, recipe), wanted);
+          }};
+}
+
+}  // namespace
+
+void define_norms(Registry& registry) {
+  const std::string options = "Tensor? weight, float eps=1e-06, float weight_offset=0.0";
+  registry.define_with_out(definition_of<rms_norm>("rms_norm", "Tensor x, " + options));
+  registry.define(definition_of<add_rms_norm>("add_rms_norm", "Tensor x, Tensor residual, " + options, "(Tensor, Tensor)"));
+  registry.define_with_out(definition_of<masked_softmax>(
+      "masked_softmax", "Tensor x, Tensor? mask=None, float scale=1.0, bool causal=False"));
+}
+
+}  // namespace singe

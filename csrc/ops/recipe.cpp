@@ -1,0 +1,38 @@
+#include "ops/recipe.h"
+
+#include "ops/dtypes.h"
+#include "support/memo.h"
+
+namespace singe {
+
+uint64_t signature_of(c10::ArrayRef<ProgramInput> inputs) {
+  uint64_t signature = static_cast<uint64_t>(default_float());
+  for (const ProgramInput& input : inputs) {
+    signature = signature << 8 | 0x80 | static_cast<int>(input.dtype) << 2 | static_cast<int>(input.kind);
+  }
+  return signature;
+}
+
+void Recipe::add(const IValue& operand) {
+  TORCH_INTERNAL_ASSERT(inputs_.size() < kMostInputs);
+  operands_.push_back(&operand);
+  inputs_.push_back(input_of(operand));
+}
+
+void Recipe::add_position(int dim) {
+  add_number(dim);
+  inputs_.back().kind = Kind::position;
+}
+
+const Program& Recipe::program(Build build) const {
+  static auto& programs = *new Memo<std::pair<Build, uint64_t>, const Program*>;
+  return *programs.get(std::pair(build, signature_of(inputs_)), [&] {
+    Builder builder(default_float());
+    std::vector<Value> values;
+    for (const ProgramInput& input : inputs_) values.push_back(builder.input(input));
+    build(builder, values);
+    return &builder.finish();
+  });
+}
+
+}  // namespace singe
