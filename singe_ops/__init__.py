@@ -1,5 +1,15 @@
 """CUDA kernels for everything between the matmuls: memory speed on any layout."""
 
+from singe_ops import nn
+from singe_ops._attention import (
+    add_rms_norm,
+    geglu,
+    kv_append,
+    masked_softmax,
+    rms_norm,
+    rope,
+    swiglu,
+)
 from singe_ops._elementwise import (
     add,
     atan2,
@@ -64,11 +74,14 @@ from singe_ops._reductions import (
     sum_square,
     vector_norm,
 )
+from singe_ops._transformers import PatchReport, patch, unpatch
 
 __all__ = [
     "Launch",
+    "PatchReport",
     "Plan",
     "add",
+    "add_rms_norm",
     "all",
     "amax",
     "amin",
@@ -91,8 +104,10 @@ __all__ = [
     "fmod",
     "fuse",
     "ge",
+    "geglu",
     "gt",
     "hypot",
+    "kv_append",
     "le",
     "lerp",
     "logaddexp",
@@ -100,6 +115,7 @@ __all__ = [
     "lt",
     "masked_fill",
     "masked_fill_",
+    "masked_softmax",
     "materialize",
     "maximum",
     "mean",
@@ -109,20 +125,26 @@ __all__ = [
     "nanprod",
     "nansum",
     "ne",
+    "nn",
     "pack_downsample_2d",
     "pad",
+    "patch",
     "permute",
     "plan",
     "pow",
     "prod",
     "remainder",
     "repeat_kv",
+    "rms_norm",
+    "rope",
     "slice",
     "squared_difference",
     "sub",
     "sum",
     "sum_square",
+    "swiglu",
     "transpose",
+    "unpatch",
     "vector_norm",
     "where",
     "xlogy",

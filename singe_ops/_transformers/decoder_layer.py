@@ -1,0 +1,46 @@
+"""Decoder layers, with the residual add after attention fused into the next norm.
+
+The add after the MLP stays apart, since its sum is the layer's result, which hooks may see.
+"""
+
+from typing import Any, ClassVar
+
+from singe_ops._transformers.known_code import require
+from singe_ops._transformers.norm import add_and_norm
+from singe_ops._transformers.replacement import Replacement
+from singe_ops._transformers.signature import Signature
+
+
+class DecoderLayer(Replacement):
+    summary = "add_rms_norm"
+
+    _role: ClassVar[str] = "decoder layer"
+    _signature: ClassVar[Signature]
+
+    @classmethod
+    def adapt(cls) -> None:
+        require(cls.stock.forward, cls._role)
+        cls._signature = Signature(cls.stock.forward)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        children = self._modules
+        options = self._signature.bind(args, kwargs)
+        x = options.pop(self._signature.names[0])
+        attended, _ = children["self_attn"](hidden_states=children["input_layernorm"](x), **options)
+        normed, x = add_and_norm(children["post_attention_layernorm"], attended, x)
+        return x + children["mlp"](normed)
+
+
+class GemmaDecoderLayer(DecoderLayer):
+    """It also normalises the results of attention and of the MLP."""
+
+    _role = "gemma decoder layer"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        children = self._modules
+        options = self._signature.bind(args, kwargs)
+        x = options.pop(self._signature.names[0])
+        attended, _ = children["self_attn"](hidden_states=children["input_layernorm"](x), **options)
+        attended = children["post_attention_layernorm"](attended)
+        normed, x = add_and_norm(children["pre_feedforward_layernorm"], attended, x)
+        return x + children["post_feedforward_layernorm"](children["mlp"](normed))

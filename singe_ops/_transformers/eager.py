@@ -1,0 +1,27 @@
+"""Eager attention with one pass over the scores, and no copy of a key or a value."""
+
+import torch
+from torch import Tensor
+
+from singe_ops._attention import masked_softmax
+from singe_ops._movement import transpose
+
+
+def eager_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float
+) -> tuple[Tensor, Tensor]:
+    """The result, `[B, S, H * D]`, and the weights, `[B, H, S, L]`. `mask` is additive."""
+    batch, heads, length, width = q.shape
+    _, kv_heads, kv_length, _ = k.shape
+    # The query heads that share a key head are stacked as the rows of one matrix.
+    rows = heads // kv_heads * length
+    scores = q.reshape(batch, kv_heads, rows, width) @ k.mT
+    weights = masked_softmax(scores.view(batch, heads, length, kv_length), mask, scale)
+    del scores  # It is as large as the weights, and the backward pass does not need it.
+    if dropout:
+        weights = torch.nn.functional.dropout(weights, dropout)
+    result = weights.view(batch, kv_heads, rows, kv_length) @ v
+    if length > 1:
+        result = transpose(result.view(batch, heads, length, width), 1, 2)
+    # Under autocast the matmul is narrower than `q`, whose dtype the stock weights have.
+    return result.view(batch, length, heads * width), weights.to(q.dtype)

@@ -1,0 +1,43 @@
+"""Which class of each model family gets which replacement."""
+
+from singe_ops._transformers.attention import (
+    Attention,
+    GemmaAttention,
+    MistralAttention,
+    Qwen2Attention,
+    Qwen3Attention,
+)
+from singe_ops._transformers.decoder_layer import DecoderLayer, GemmaDecoderLayer
+from singe_ops._transformers.mlp import GatedMLP
+from singe_ops._transformers.norm import GemmaNorm, Norm
+from singe_ops._transformers.replacement import Replacement
+from singe_ops._transformers.rotary import GemmaRotaryEmbedding, RotaryEmbedding
+
+_LLAMA: dict[str, type[Replacement]] = {
+    "Attention": Attention,
+    "DecoderLayer": DecoderLayer,
+    "MLP": GatedMLP,
+    "RMSNorm": Norm,
+    "RotaryEmbedding": RotaryEmbedding,
+}
+
+_FAMILIES: dict[str, dict[str, type[Replacement]]] = {
+    "Llama": _LLAMA,
+    "Mistral": {**_LLAMA, "Attention": MistralAttention},
+    "Qwen2": {**_LLAMA, "Attention": Qwen2Attention},
+    "Qwen3": {**_LLAMA, "Attention": Qwen3Attention},
+    "Gemma3": {
+        **_LLAMA,
+        "Attention": GemmaAttention,
+        "DecoderLayer": GemmaDecoderLayer,
+        "RMSNorm": GemmaNorm,
+        "RotaryEmbedding": GemmaRotaryEmbedding,
+    },
+}
+
+# By module and class name, so that no family is imported before a model uses it.
+REPLACEMENTS = {
+    (f"transformers.models.{family.lower()}.modeling_{family.lower()}", family + part): mixin
+    for family, parts in _FAMILIES.items()
+    for part, mixin in parts.items()
+}

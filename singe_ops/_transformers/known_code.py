@@ -1,0 +1,67 @@
+"""The code of transformers that the replacements were checked against.
+
+To support a new release, read how each function that the report names has changed. If its
+replacement still computes the same, add the fingerprint that the report gives.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from singe_ops._transformers.fingerprint import fingerprint, undecorated
+
+# Every variant from transformers 5.17 to 5.27, oldest first.
+_FINGERPRINTS = {
+    "cache update": {"94c6d5955c5c", "08c6bb9882fc"},
+    "decoder layer": {"8caa6731f5af"},
+    "dynamic layer update": {"cdd5eda4370e"},
+    "eager": {"89d3950b932b", "54222cbe6281"},
+    "gelu": {"facc0955bf77"},
+    "gemma attention": {"b0e9563189f2"},
+    "gemma attention with cache options": {"7722dc4b46e3"},
+    "gemma decoder layer": {"90b4f8d57759"},
+    "gemma norm": {"6a13721e7a6e"},
+    "gemma rotary tables": {"6629f1cfcdf8", "8a2eca39a292", "7db10077317d"},
+    "gemma unscaled norm": {"6e9254a8cb13"},
+    "llama attention": {"2572aa9ed76c"},
+    "llama attention with cache options": {"5f38d33c63b7"},
+    "mistral attention": {"7c533fc6a9a0"},
+    "mistral attention with cache options": {"f17be37793a2"},
+    "mlp": {"31a407c25865"},
+    "norm": {"58297707571c"},
+    "qwen2 attention": {"692c26294214"},
+    "qwen2 attention with cache options": {"4ab17907d330"},
+    "qwen3 attention": {"ddf35648da29"},
+    "qwen3 attention with cache options": {"d783fcc3700d"},
+    "repeat kv": {"a6998e18d138"},
+    "rope": {"53b90798a8b0"},
+    "rotary tables": {
+        "ee4fb59fc4f2",
+        "5bd17ffb4503",
+        "c64a0a3a55be",
+        "95409df208e1",
+        "11c9e51d7a19",
+    },
+    "rotate half": {"d40ed9bc7225"},
+    "sdpa": {"cae53a12f5c8", "edb2e78d74ab", "ba7198872e38", "c5867b4b8166", "8a42f34eddfa"},
+    "silu": {"9f971d20f729"},
+    "sliding layer update": {"605f95ff4829", "bf4994347ee4"},
+}
+
+
+class UnrecognisedError(Exception):
+    """A module cannot be replaced. The message says why, for the report."""
+
+
+def is_known(function: Callable[..., Any], role: str) -> bool:
+    return fingerprint(function) in _FINGERPRINTS[role]
+
+
+def require(function: Callable[..., Any], role: str) -> None:
+    """Raises `UnrecognisedError` unless `function` is a known way to play `role`."""
+    found = fingerprint(function)
+    if found in _FINGERPRINTS[role]:
+        return
+    name = getattr(undecorated(function), "__qualname__", type(function).__name__)
+    if found is None:
+        raise UnrecognisedError(f"the source of {name}, its {role}, cannot be read")
+    raise UnrecognisedError(f"{name} differs from the {role} that the patch expects ({found})")

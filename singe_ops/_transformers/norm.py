@@ -1,0 +1,60 @@
+"""RMS norms, alone and fused with the residual add before them."""
+
+import torch
+from torch import Tensor, nn
+
+from singe_ops._attention import add_rms_norm, rms_norm
+from singe_ops._transformers.known_code import require
+from singe_ops._transformers.replacement import Replacement, is_unobserved
+
+
+class Norm(Replacement):
+    summary = "rms_norm"
+
+    weight: Tensor
+    variance_epsilon: float
+
+    @classmethod
+    def adapt(cls) -> None:
+        require(cls.stock.forward, "norm")
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        weight = self.weight
+        if weight.dtype != hidden_states.dtype:  # The stock result is promoted with the weight.
+            hidden_states = hidden_states.to(torch.promote_types(hidden_states.dtype, weight.dtype))
+        return rms_norm(hidden_states, weight, self.variance_epsilon)
+
+    def norm_and_sum(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        weight = self.weight
+        if weight.dtype == x.dtype:
+            return add_rms_norm(x, residual, weight, self.variance_epsilon)
+        total = residual + x
+        return self.forward(total), total
+
+
+class GemmaNorm(Replacement):
+    """Its weight is stored less one, and its result always has the dtype of its input."""
+
+    summary = "rms_norm"
+
+    weight: Tensor
+    eps: float
+
+    @classmethod
+    def adapt(cls) -> None:
+        require(cls.stock.forward, "gemma norm")
+        require(cls.stock._norm, "gemma unscaled norm")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps, 1.0)
+
+    def norm_and_sum(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        return add_rms_norm(x, residual, self.weight, self.eps, 1.0)
+
+
+def add_and_norm(norm: nn.Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """`norm(residual + x)` and the sum, in one pass unless something else needs the call."""
+    if isinstance(norm, (Norm, GemmaNorm)) and x.dtype == residual.dtype and is_unobserved(norm):
+        return norm.norm_and_sum(x, residual)
+    total = residual + x
+    return norm(total), total

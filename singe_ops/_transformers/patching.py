@@ -1,0 +1,64 @@
+"""`patch` and `unpatch`."""
+
+import re
+
+from torch import nn
+
+from singe_ops._transformers.known_code import UnrecognisedError
+from singe_ops._transformers.replacement import Replacement, replace, restore
+from singe_ops._transformers.report import PatchReport
+
+# Modules that a user may expect to be replaced, by class name or by their place in the model.
+# The report would drown in the others: projections, embeddings and containers.
+_CANDIDATE = re.compile(
+    r"(norm|mlp|attention|self_attn|decoderlayer|rotaryembedding|rotary_emb)$", re.IGNORECASE
+)
+
+
+def patch(model: nn.Module) -> PatchReport:
+    """Makes a built transformers model run singe's kernels, and reports what changed.
+
+    It covers the norms, rotary embedding, gated MLP, cache update, and sdpa and eager attention of
+    Llama, Mistral, Qwen2, Qwen3 and Gemma 3. Only this instance changes, and patching it again is
+    harmless. A module whose code is not what the patch expects is left alone.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"singe_ops.patch: expected a torch.nn.Module, but got {type(model)}")
+    report = PatchReport(replaced={}, left={})
+    for name, module in model.named_modules():
+        if not isinstance(module, Replacement) and _is_candidate(name, module):
+            try:
+                replace(module, _replacement_for(type(module)))
+            except UnrecognisedError as error:
+                report.left[name] = str(error)
+        if isinstance(module, Replacement):
+            report.replaced[name] = module.summary
+            if caveat := module.caveat():
+                report.left[name] = caveat
+    return report
+
+
+def unpatch(model: nn.Module) -> None:
+    """Undoes `patch`. It does nothing to a model that is not patched."""
+    patched = {name: m for name, m in model.named_modules() if isinstance(m, Replacement)}
+    for name, module in patched.items():
+        if module.stock not in type(module).__bases__:
+            raise RuntimeError(
+                f"singe_ops.unpatch: {name} became a {type(module).__name__} after it was "
+                "patched. Undo that first."
+            )
+    for module in patched.values():
+        restore(module)
+
+
+def _is_candidate(name: str, module: nn.Module) -> bool:
+    return any(map(_CANDIDATE.search, [name, *(cls.__name__ for cls in type(module).__mro__)]))
+
+
+def _replacement_for(cls: type) -> type[Replacement]:
+    if cls.__module__.startswith("transformers."):
+        from singe_ops._transformers.families import REPLACEMENTS  # It imports transformers.
+
+        if mixin := REPLACEMENTS.get((cls.__module__, cls.__qualname__)):
+            return mixin
+    raise UnrecognisedError(f"{cls.__name__} is not a class that the patch knows")
