@@ -1,0 +1,1 @@
+"""A whole transformers Llama, timed as it comes, with Liger, and with singe."""

@@ -1,0 +1,129 @@
+"""Checks and times one row for every contender."""
+
+import contextlib
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from benchmarks.check import WrongResultError
+from benchmarks.model.contenders import LIGER, STOCK, Contender
+from benchmarks.model.rows import Row, decode
+from benchmarks.result import SINGE
+from benchmarks.targets import Verdict, at_least
+
+# Sixteen layers of bfloat16 rounding part two right answers by a few percent.
+_MAX_RELATIVE_ERROR = 0.1
+# Rounds, and steps in each. Decoding is short, and as noisy as the host.
+_DECODE_SCHEDULE = (5, 12)
+_LONG_STEP_SCHEDULE = (3, 2)
+_PROFILED_KERNELS = 16
+_MAX_KERNEL_NAME = 110
+
+
+@dataclass
+class RowResult:
+    """Each field is keyed by contender."""
+
+    ms: dict[str, float] = field(default_factory=dict)
+    peak_gib: dict[str, float] = field(default_factory=dict)
+    relative_error: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+
+    def speedup(self, over: str) -> float | None:
+        return self.ms[over] / self.ms[SINGE] if {over, SINGE} <= self.ms.keys() else None
+
+    def verdicts(self, row: Row) -> list[Verdict]:
+        limits = {STOCK: row.min_speedup} | ({LIGER: 1.0} if row.must_beat_liger else {})
+        return [
+            at_least(f"times {rival}", speedup, limit)
+            for rival, limit in limits.items()
+            if (speedup := self.speedup(rival)) is not None
+        ]
+
+
+def measure(row: Row, contenders: Mapping[str, Contender]) -> RowResult:
+    """The contenders take turns, so that noise reaches all alike. One that fails drops out."""
+    result = RowResult()
+    _check(row, contenders, result)
+    rounds, count = _DECODE_SCHEDULE if row.kind is decode else _LONG_STEP_SCHEDULE
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, contender in contenders.items():
+            if name not in result.failures:
+                with _running(name, contender, result):
+                    ms, result.peak_gib[name] = _time(row, contender, count)
+                    samples[name].append(ms)
+    for name in contenders:
+        if name not in result.failures:
+            result.ms[name] = statistics.median(samples[name])
+    return result
+
+
+def profile(row: Row, contender: Contender) -> str:
+    """The kernels that take most of one step."""
+    steps = row.steps(contender.model)
+    next(steps)
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        next(steps)
+        torch.cuda.synchronize()
+    events = [event for event in profiler.key_averages() if event.self_device_time_total > 0]
+    events.sort(key=lambda event: event.self_device_time_total, reverse=True)
+    total_ms = sum(event.self_device_time_total for event in events) / 1e3
+    lines = [f"{row.name}: {total_ms:.2f} ms in {sum(event.count for event in events)} launches"]
+    for event in events[:_PROFILED_KERNELS]:
+        ms = event.self_device_time_total / 1e3
+        lines.append(f"{ms:9.3f} ms {event.count:4} x {event.key[:_MAX_KERNEL_NAME]}")
+    return "\n".join(lines)
+
+
+def _check(row: Row, contenders: Mapping[str, Contender], result: RowResult) -> None:
+    """Compares the second step, which reads what the first one left in the cache."""
+    outputs: dict[str, list[Tensor]] = {}
+    for name, contender in contenders.items():
+        with _running(name, contender, result):
+            steps = row.steps(contender.model)
+            next(steps)
+            outputs[name] = next(steps)
+            if name != STOCK:
+                if STOCK not in outputs:
+                    raise WrongResultError("there is no stock result to compare with")
+                errors = list(map(_relative_error, outputs[name], outputs[STOCK]))
+                result.relative_error[name] = max(errors)
+                if not all(error <= _MAX_RELATIVE_ERROR for error in errors):
+                    raise WrongResultError(f"the relative errors against stock are {errors}")
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found.float() - expected.float()).norm() / expected.float().norm())
+
+
+def _time(row: Row, contender: Contender, count: int) -> tuple[float, float]:
+    """Wall ms a step after one to warm up, and the peak of allocated GiB, weights included."""
+    on_gpu = contender.model.device.type == "cuda"
+    steps = row.steps(contender.model)
+    next(steps)
+    if on_gpu:
+        torch.cuda.synchronize()
+        torch.cuda.reset_peak_memory_stats()
+    start = time.perf_counter()
+    for _ in range(count):
+        next(steps)
+    if on_gpu:
+        torch.cuda.synchronize()
+    ms = (time.perf_counter() - start) * 1e3 / count
+    return ms, torch.cuda.max_memory_allocated() / 2**30 if on_gpu else 0.0
+
+
+@contextlib.contextmanager
+def _running(name: str, contender: Contender, result: RowResult) -> Iterator[None]:
+    try:
+        with contender.active():
+            yield
+    except Exception as error:
+        result.failures[name] = f"{type(error).__name__}: {error}"
+        contender.model.zero_grad()  # The others share these weights.
