@@ -66,3 +66,18 @@ def device(backend):
 
     with emulate() if backend == "emulator" else contextlib.nullcontext():
         yield torch.device("cuda", 0) if backend == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def fresh_compiler():
+    """Keeps `torch.compile` from reusing a graph of another test, or of another build."""
+    import torch._functorch.config
+    import torch._inductor.config
+
+    torch.compiler.reset()
+    with (
+        torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+    ):
+        yield
+    torch.compiler.reset()

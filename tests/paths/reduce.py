@@ -1,7 +1,8 @@
 """The reduction kernel: packs along the reduced or the kept dims, in one block or split over many.
 
 Every shape is reduced by `sum` of integers, which is exact, so that one element lost or counted
-twice shows. Only elements narrower than a word keep wide packs on odd rows. `n` multiplies the first dim.
+twice shows. Only elements narrower than a word keep wide packs on odd rows. `n` multiplies the
+first dim.
 """
 
 from torch import bfloat16, float32, float64, int8, int16, int32, int64

@@ -1,6 +1,6 @@
 """The streaming kernel: each of its walks, and each layout and access of an operand.
 
-Rows of 272 or 64 elements are whole packs at every element size. Rows of 269 never are, but they are
+Rows of 272 or 64 elements are whole packs at every element size. Rows of 269 never are, but are
 long enough for the planner to keep packs of 16 and mend the ends. `n` multiplies the rows.
 """
 

@@ -28,12 +28,12 @@ PATHS = (
     ),
     *paths("tile_gaps", r"Tile<\w+, kShifted", "permute", flip(259, 263, gapped), out=gapped),
     *paths(
-        "tile_ragged",  # rows start aligned, and end within a pack
+        "tile_ragged",  # rows start on a sector, and end within a pack
         r"Tile<\w+, kRagged",
         "permute",
         lambda make, n: Sample(make((259, 263 * n)), (1, 0)),
         bfloat16,
-        out=ordered(gap=5),
+        out=ordered(gap=13),
     ),
     *paths("tile_stepped", r"Tile<", "permute", flip(200, 131, stepped), float32),
     *paths("tile_scatter", r"TileOutput<.*kScattered", "permute", flip(200, 131), out=stepped),

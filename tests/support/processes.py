@@ -9,23 +9,15 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def start_python(script, **environment):
-    return subprocess.Popen(
+def run_python(script, **environment):
+    """What a script prints, if it succeeds."""
+    done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(script)],
         cwd=ROOT,
         env=os.environ | {name: str(value) for name, value in environment.items()},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        capture_output=True,
         text=True,
+        check=False,
     )
-
-
-def output_of(process):
-    output, errors = process.communicate()
-    assert process.returncode == 0, errors
-    return output.strip()
-
-
-def run_python(script, **environment):
-    return output_of(start_python(script, **environment))
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

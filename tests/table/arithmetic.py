@@ -1,10 +1,14 @@
 """References for elementwise ops: values from NumPy in float64, and strides from torch."""
 
+import ctypes
+
 import numpy as np
 import torch
 
 from tests.support.dtypes import common_dtype, computed_in, is_integral, widest
 from tests.support.tensors import with_strides
+
+_c_fma = ctypes.CFUNCTYPE(*[ctypes.c_double] * 4)(("fma", ctypes.CDLL("libm.so.6")))
 
 
 def by_numpy(function, *, floating=False, precise_numbers=False, in_float64=True):
@@ -79,10 +83,10 @@ def xlogy(a, b):
 
 
 def fma(a, b, c):
-    """In long double, whose range holds the product of any two float64."""
+    """NumPy has no such op, so floats go to the C library."""
     if a.dtype.kind != "f":
         return a * b + c
-    return (a.astype(np.longdouble) * b + c).astype(a.dtype)
+    return np.vectorize(_c_fma, [np.float64])(a, b, c).astype(a.dtype)
 
 
 def lerp(a, b, weight):

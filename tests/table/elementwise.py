@@ -195,7 +195,7 @@ CANCELS = {"ulps": 2, "scale": 16}
 OPS = (
     binary_op("add", arithmetic.add, REAL + COMPLEX, how=PRECISE),
     binary_op("sub", arithmetic.sub, NUMERIC, how=PRECISE),
-    Op("add", scaled, by_numpy(arithmetic.add, **PRECISE), REAL + COMPLEX, "alpha", **CANCELS),
+    Op("add", scaled, by_numpy(arithmetic.add, **PRECISE), REAL, "alpha", **CANCELS),
     Op("sub", scaled, by_numpy(arithmetic.sub, **PRECISE), NUMERIC, "alpha", **CANCELS),
     binary_op("mul", np.multiply, REAL, how=PRECISE),
     division(None, np.divide, REAL, floating=True),

@@ -35,7 +35,7 @@ def fused(text, tensors, numbers):
     return [laid_out_after(result.to(tensors[0].dtype), tensors) for result in results]
 
 
-def fused_in_place_samples(make):
+def updating_samples(make):
     yield Sample(program(make.dtype), [make((3, 7))], [make((3, 7)), make((3, 7))], [0.5])
     yield Sample(program(make.dtype), [make((3, 5), gapped)], [make((3, 5)), make((5,))], [2.0])
 
@@ -63,17 +63,10 @@ def pad_backward(gradient, pad, mode):
     return sums.to(gradient.dtype)
 
 
+FUSED = {"ulps": 1, "scale": 16, "public": False}
+
 OPS = (
-    Op("fused", fused_samples, fused, FLOATS, ulps=1, scale=16, public=False),
-    Op(
-        "fused_",
-        fused_in_place_samples,
-        fused_,
-        FLOATS,
-        ulps=1,
-        scale=16,
-        updates=(1,),
-        public=False,
-    ),
+    Op("fused", fused_samples, fused, FLOATS, **FUSED),
+    Op("fused_", updating_samples, fused_, FLOATS, differentiable=False, updates=(1,), **FUSED),
     Op("_pad_backward", pad_backward_samples, pad_backward, FLOATS, ulps=4, scale=16, public=False),
 )

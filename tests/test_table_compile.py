@@ -1,0 +1,132 @@
+"""Every op keeps torch's contract for custom ops, and traces to the same results."""
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from tests.support.backends import on, share
+from tests.support.compare import about
+from tests.table import Sample, each_op, op_named
+
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
+
+
+def needing_gradients(op, sample):
+    """Of a tensor that is updated in place, autograd wants a history; it gets none here."""
+    if not op.differentiable or op.updates:
+        return sample
+    return sample.map(lambda tensor: tensor.requires_grad_(tensor.is_floating_point()))
+
+
+def metadata(tensor):
+    return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def finite(sample):
+    """opcheck takes a NaN for a difference."""
+    return sample.map(lambda x: x.nan_to_num(1.0) if x.isnan().any() else x)
+
+
+@on("portable", "cuda")
+@each_op()
+def test_opcheck(op, backend, device):
+    first, *others = map(finite, op.samples())
+    for sample in [first, *share(others, backend, op.label, portable=1, cuda=0)]:
+        overload, call = op.dispatched(sample)
+        call = needing_gradients(op, call.to(device))
+        with about(sample):
+            torch.library.opcheck(overload, call.args, call.kwargs)
+
+
+@each_op(lambda op: op.has_out)
+def test_opcheck_with_out(op):
+    sample = finite(op.samples()[0])
+    overload, call = op.dispatched(sample, out=op.expected(sample)[0])
+    torch.library.opcheck(overload, call.args, call.kwargs)
+
+
+@on("portable", "cuda")
+@each_op()
+def test_fake_results_lie_as_real_ones_do(op, device):
+    for sample in op.samples():
+        given = sample.to(device)
+        with FakeTensorMode() as mode:
+            fakes = op.outcome(op.function, given.map(mode.from_tensor))
+        reals = op.outcome(op.function, given)
+        with about(sample):
+            assert list(map(metadata, fakes)) == list(map(metadata, reals))
+
+
+def check_compiled(op, sample, device, compiler):
+    function = op.function
+
+    @torch.compile(backend=compiler, fullgraph=True, dynamic=True)
+    def compiled(*args, **kwargs):
+        return function(*args, **kwargs)
+
+    given, eager = (needing_gradients(op, sample.to(device)) for _ in range(2))
+    results = op.outcome(compiled, given)
+    op.assert_outcome(results, sample)
+    if results[0].requires_grad:
+        weights = [torch.randn_like(result) for result in results]
+        torch.autograd.backward(results, weights)
+        torch.autograd.backward(op.outcome(function, eager), weights)
+        torch.testing.assert_close([x.grad for x in given.tensors], [x.grad for x in eager.tensors])
+
+
+@each_op()
+def test_compiles_whole_with_dynamic_shapes(op):
+    first, *others = op.samples()
+    for sample in [first, *share(others, "portable", f"compiled {op}", portable=2)]:
+        torch.compiler.reset()
+        with about(sample):
+            check_compiled(op, sample, "cpu", "aot_eager")
+
+
+@on("portable", "cuda")
+def test_inductor_compiles_each_kind_of_op(device):
+    """In one graph, since starting Inductor takes far longer than any one op."""
+    ops = [*map(op_named, ["concat", "pad_reflect", "masked_fill_", "logsumexp", "argmax"])]
+    samples = [op.samples()[1] for op in ops]
+    functions = [op.function for op in ops]
+
+    @torch.compile(fullgraph=True, dynamic=True)
+    def compiled(calls):
+        return [f(*args, **kwargs) for f, (args, kwargs) in zip(functions, calls, strict=True)]
+
+    given = [sample.to(device) for sample in samples]
+    results = compiled([(call.args, call.kwargs) for call in given])
+    for op, sample, call, result in zip(ops, samples, given, results, strict=True):
+        op.assert_outcome([result, *op.updated(call)], sample)
+
+
+@pytest.mark.parametrize(
+    ("label", "call"),
+    [
+        ("slice", lambda x, n: Sample(x, (0, 0, 1, 0), (2, 3, n, 5))),
+        ("concat", lambda x, n: Sample([x, x], 2)),
+        ("repeat_kv", lambda x, n: Sample(x, n)),
+        ("pad_constant", lambda x, n: Sample(x, (n, 1))),
+        ("pad_reflect", lambda x, n: Sample(x, (0, 0, 1, n), "reflect")),
+        ("add", lambda x, n: Sample(x, n)),
+        ("sum", lambda x, n: Sample(x, 2)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_changing_length_compiles_once(label, call):
+    op, graphs = op_named(label), []
+    function = op.function
+
+    def counting(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    @torch.compile(backend=counting, fullgraph=True, dynamic=True)
+    def compiled(*args):
+        return function(*args)
+
+    # 7 comes first, and no size equals another then, or the compiler would assume that they do.
+    for n in range(7, 1, -1):
+        sample = call(torch.randn(2, 3, n + 4, 5), n)
+        op.assert_outcome([sample.apply(compiled)], sample)
+    assert len(graphs) == 1
