@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -58,11 +59,10 @@ def with_singe(stock: Any) -> Contender:
 
 def with_liger(stock: Any) -> Contender:
     """Liger also rewrites transformers' module. That is undone here, and redone for each run."""
-    from liger_kernel.transformers import apply_liger_kernel_to_llama
-
+    liger = importlib.import_module("liger_kernel.transformers")
     model = _sharing_weights(stock)
     with mock.patch.dict(vars(modeling_llama)):
-        apply_liger_kernel_to_llama(model=model, fused_linear_cross_entropy=False)
+        liger.apply_liger_kernel_to_llama(model=model, fused_linear_cross_entropy=False)
         rope = modeling_llama.apply_rotary_pos_emb
     return Contender(model, lambda: mock.patch.object(modeling_llama, "apply_rotary_pos_emb", rope))
 

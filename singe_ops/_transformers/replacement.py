@@ -3,7 +3,6 @@
 Its parameters, buffers, hooks and config stay as they are, and so does the class it came from.
 """
 
-import functools
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, ClassVar
@@ -79,10 +78,15 @@ def is_unobserved(module: nn.Module) -> bool:
     )
 
 
-@functools.cache
+_subclasses: dict[type, type[Replacement]] = {}
+
+
 def _subclass(mixin: type[Replacement], stock: type) -> type[Replacement]:
-    # It keeps the name, by which transformers and accelerate find layers to initialise or shard.
-    return type(stock.__name__, (mixin, stock), {"stock": stock, "__module__": mixin.__module__})
+    """It keeps the name, by which transformers and accelerate find layers to shard."""
+    if stock not in _subclasses:
+        namespace = {"stock": stock, "__module__": mixin.__module__}
+        _subclasses[stock] = type(stock.__name__, (mixin, stock), namespace)
+    return _subclasses[stock]
 
 
 def _new_instance(mixin: type[Replacement], stock: type) -> object:

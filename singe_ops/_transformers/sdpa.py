@@ -58,7 +58,7 @@ class _Converted(NamedTuple):
     layer_index: int
 
 
-_converted = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_converted = WeakIdKeyDictionary()
 
 
 def _additive(mask: Tensor, dtype: torch.dtype, layer_index: int) -> Tensor:

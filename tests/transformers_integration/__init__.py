@@ -1,0 +1,4 @@
+import pytest
+
+pytest.importorskip("transformers")
+pytest.register_assert_rewrite("tests.transformers_integration.models")

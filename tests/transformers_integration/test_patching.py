@@ -1,0 +1,191 @@
+"""What `patch` changes, what it leaves alone, and what it says."""
+
+import copy
+import functools
+import io
+
+import pytest
+import torch
+import transformers
+from transformers import cache_utils
+from transformers.integrations import sdpa_attention
+from transformers.models.llama import modeling_llama
+
+import singe_ops
+from tests.support.processes import run_python
+from tests.transformers_integration.models import (
+    LAYERS,
+    assert_close,
+    assert_same_generation,
+    assert_same_training_step,
+    batch,
+    build,
+    config_of,
+    each_family,
+    singe_ops_of,
+    twins,
+)
+
+
+def doubled(function):
+    """A wrapper that passes for what it wraps, and computes something else."""
+
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        result = function(*args, **kwargs)
+        return (result[0] * 2, *result[1:]) if isinstance(result, tuple) else result * 2
+
+    return wrapper
+
+
+def report_of_a_faithful_patch(stock):
+    patched = copy.deepcopy(stock)
+    report = singe_ops.patch(patched)
+    assert_same_training_step(patched, stock, batch())
+    return report
+
+
+def test_importing_singe_does_not_import_transformers():
+    script = "import sys, singe_ops; print('transformers' in sys.modules)"
+    assert run_python(script).strip() == "False"
+
+
+def test_the_report():
+    report = singe_ops.patch(build(num_hidden_layers=1, hidden_act="relu"))
+    assert isinstance(report, singe_ops.PatchReport)
+    assert str(report).splitlines() == [
+        "Replaced:",
+        "  model.layers.0: add_rms_norm",
+        "  model.layers.0.self_attn: rope, kv_append, and attention on grouped heads",
+        "  model.layers.0.input_layernorm and 2 more: rms_norm",
+        "  model.rotary_emb: rotary tables in fewer calls",
+        "Left:",
+        "  model.layers.0.mlp: no kernel matches its activation, ReLU",
+    ]
+
+
+def test_only_that_instance_changes():
+    config = config_of()
+    model, before = (transformers.LlamaForCausalLM(config) for _ in range(2))
+    settings = copy.deepcopy(vars(config))
+    singe_ops.patch(model)
+    assert vars(config) == settings
+    assert singe_ops_of(model, **batch())
+    assert singe_ops_of(before, **batch()) == {}
+    assert singe_ops_of(transformers.LlamaForCausalLM(config), **batch()) == {}
+
+
+@each_family
+def test_patching_twice_and_unpatching(family):
+    model, inputs = build(family), batch()
+    expected = model(**inputs).logits
+    structure = [(type(module), set(vars(module))) for module in model.modules()]
+    assert singe_ops.patch(model) == singe_ops.patch(model)
+    for _ in range(2):
+        singe_ops.unpatch(model)
+        assert [(type(module), set(vars(module))) for module in model.modules()] == structure
+        assert torch.equal(model(**inputs).logits, expected)
+
+
+def test_unpatch_refuses_to_discard_a_later_change_of_class():
+    _, patched = twins()
+    torch.nn.utils.parametrize.register_parametrization(
+        patched.model.norm, "weight", torch.nn.Tanh()
+    )
+    with pytest.raises(RuntimeError, match=r"model\.norm became a Parametrized"):
+        singe_ops.unpatch(patched)
+
+
+def test_state_and_saved_files_are_stock(tmp_path):
+    stock, patched = twins("gemma3")
+    assert repr(patched) == repr(stock)
+    torch.testing.assert_close(patched.state_dict(), stock.state_dict(), rtol=0, atol=0)
+    for name, model in (("stock", stock), ("patched", patched)):
+        model.save_pretrained(tmp_path / name)
+    for path in (tmp_path / "stock").iterdir():
+        assert (tmp_path / "patched" / path.name).read_bytes() == path.read_bytes()
+
+
+def pickled(model):
+    buffer = io.BytesIO()
+    torch.save(model, buffer)
+    buffer.seek(0)
+    return torch.load(buffer, weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_copy_is_patched_and_independent(duplicate):
+    stock, patched = twins()
+    twin, inputs = duplicate(patched), batch()
+    counts = singe_ops_of(patched, **inputs)
+    singe_ops.unpatch(patched)
+    for parameter in patched.parameters():
+        parameter.data.zero_()
+    assert singe_ops_of(twin, **inputs) == counts
+    assert_same_generation(twin, stock, inputs)
+
+
+def test_a_copy_made_under_other_code_runs_that_code(monkeypatch):
+    stock, patched = twins()
+    monkeypatch.setattr(
+        modeling_llama.LlamaMLP, "forward", doubled(modeling_llama.LlamaMLP.forward)
+    )
+    assert_same_training_step(pickled(patched), stock, batch())
+
+
+def test_an_unknown_family_is_left_and_reported():
+    config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=50)
+    report = singe_ops.patch(transformers.GPT2Model(config))
+    assert report.replaced == {}
+    assert report.left["h.0.attn"] == "GPT2Attention is not a class that the patch knows"
+    assert {"h.0.mlp", "h.0.ln_1"} < report.left.keys()
+
+
+def test_a_subclass_is_left_and_reported():
+    class Louder(modeling_llama.LlamaRMSNorm):
+        def forward(self, x):
+            return super().forward(x) * 2
+
+    stock = build()
+    stock.model.layers[0].post_attention_layernorm = Louder(32)
+    report = report_of_a_faithful_patch(stock)
+    assert list(report.left) == ["model.layers.0.post_attention_layernorm"]
+
+
+def test_a_forward_set_on_the_instance_is_left_and_reported():
+    model, inputs = build(), batch()
+    norm = model.model.layers[0].post_attention_layernorm
+    norm.forward = doubled(norm.forward)
+    expected = model(**inputs).logits
+    assert list(singe_ops.patch(model).left) == ["model.layers.0.post_attention_layernorm"]
+    assert_close(model(**inputs).logits, expected)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "left", "attention"),
+    [
+        (modeling_llama.LlamaRMSNorm, "forward", "model.norm", "sdpa"),
+        (modeling_llama.LlamaRotaryEmbedding, "forward", "model.rotary_emb", "sdpa"),
+        (modeling_llama.LlamaDecoderLayer, "forward", "model.layers.0", "sdpa"),
+        (modeling_llama.LlamaMLP, "forward", "model.layers.0.mlp", "sdpa"),
+        (transformers.activations.SiLUActivation, "forward", "model.layers.0.mlp", "sdpa"),
+        (modeling_llama.LlamaAttention, "forward", "model.layers.0.self_attn", "sdpa"),
+        (modeling_llama, "apply_rotary_pos_emb", "model.layers.0.self_attn", "sdpa"),
+        (modeling_llama, "rotate_half", "model.layers.0.self_attn", "sdpa"),
+        (modeling_llama, "eager_attention_forward", "model.layers.0.self_attn", "eager"),
+        (modeling_llama, "repeat_kv", "model.layers.0.self_attn", "eager"),
+        (sdpa_attention, "repeat_kv", "model.layers.0.self_attn", "sdpa"),
+        (cache_utils.DynamicLayer, "update", "model.layers.0.self_attn", "sdpa"),
+    ],
+)
+def test_changed_code_is_left_and_reported(monkeypatch, owner, name, left, attention):
+    stock = build("llama", attention)
+    monkeypatch.setattr(owner, name, doubled(getattr(owner, name)))
+    report = report_of_a_faithful_patch(stock)
+    assert left in report.left
+    assert len(report.replaced) > LAYERS
+
+
+def test_patch_wants_a_module():
+    with pytest.raises(TypeError, match=r"expected a torch\.nn\.Module, but got .*str"):
+        singe_ops.patch("meta-llama/Llama-3.2-1B")
