@@ -3,6 +3,8 @@
 After changing a message, run this file with EXPECTTEST_ACCEPT=1 and review the difference.
 """
 
+# ruff: noqa: E501
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -199,6 +201,53 @@ RuntimeError: singe::vector_norm: expected a real ord, but got 0.+1.j
 RuntimeError: singe::vector_norm: expected a number for the order of a norm, but got nan
 RuntimeError: singe::vector_norm: expected a dtype that holds float32, but got float16
 RuntimeError: singe::vector_norm: expected the reduced dim 0 to have elements, since ord inf has no identity, but got shape [0]
+""",
+    )
+
+
+def test_attention_messages():
+    heads, table, cache = ones(1, 2, 3, 8), ones(3, 8), ones(1, 2, 4, 8)
+    errors = report(
+        lambda: singe.rope(ones(3, 8), heads, table, table),
+        lambda: singe.rope(heads, ones(1, 2, 4, 8), table, table),
+        lambda: singe.rope(heads, heads, ones(4, 8), table),
+        lambda: singe.rope(heads, heads, ones(3, 5), ones(3, 5)),
+        lambda: singe.rope(heads, heads.half(), table, table),
+        lambda: singe.rms_norm(ones(()), None),
+        lambda: singe.rms_norm(table, ones(3)),
+        lambda: singe.rms_norm(table, integers(8)),
+        lambda: singe.add_rms_norm(table, ones(8), None),
+        lambda: singe.masked_softmax(table, integers(8)),
+        lambda: singe.masked_softmax(ones(8), causal=True),
+        lambda: singe.geglu(table, table, "erf"),
+        lambda: singe.kv_append(cache, cache.clone(), heads, heads, 2),
+        lambda: singe.kv_append(cache, cache.clone(), heads, heads, -1),
+        lambda: singe.kv_append(cache, cache.clone(), heads, ones(1, 2, 3, 4), 0),
+        lambda: singe.kv_append(cache, cache.clone(), heads, heads, ones(3)),
+        lambda: singe.kv_append(cache, cache.clone(), heads, heads, integers(2)),
+        lambda: singe.kv_append(cache, cache, heads, heads, 0),
+    )
+    assert_expected_inline(
+        errors,
+        """\
+RuntimeError: singe::rope: expected q and k of shape [batch, heads, length, head size], but got [3, 8] and [1, 2, 3, 8]
+RuntimeError: singe::rope: expected k of shape [1, 2, 3, 8], but got [1, 2, 4, 8]
+RuntimeError: singe::rope: expected cos of shape [3, 8], but got [4, 8]
+RuntimeError: singe::rope: expected cos to have an even number of channels, at most the head size 8, but got 5
+RuntimeError: singe::rope: expected k to have the dtype of q and sin that of cos, but got k of float16 and sin of float32
+RuntimeError: singe::rms_norm: expected x to have a last dim, but it is 0-d
+RuntimeError: singe::rms_norm: expected weight of shape [8], but got [3]
+NotImplementedError: singe::rms_norm: expected a floating-point weight, but got int32
+RuntimeError: singe::add_rms_norm: expected residual of shape [3, 8], but got [8]
+RuntimeError: singe::masked_softmax: expected a mask of bool, uint8 or floats, but got int32
+RuntimeError: singe::masked_softmax: expected x of shape [..., queries, keys] for causal, but got [8]
+RuntimeError: singe::geglu: expected approximate 'none' or 'tanh', but got 'erf'
+RuntimeError: singe::kv_append: expected the 3 tokens of k to fit in a cache of 4, but got start 2
+RuntimeError: singe::kv_append: expected the 3 tokens of k to fit in a cache of 4, but got start -1
+RuntimeError: singe::kv_append: expected v of shape [1, 2, 3, 8], but got [1, 2, 3, 4]
+RuntimeError: singe::kv_append: expected positions of int64 or int32, but got float32
+RuntimeError: singe::kv_append: expected positions of shape [3], but got [2]
+RuntimeError: singe::kv_append: two destinations overlap
 """,
     )
 

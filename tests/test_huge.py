@@ -114,3 +114,14 @@ def test_float32_sum_of_2_to_the_30_is_as_accurate_as_torch():
     one_rounding = exact * torch.finfo(torch.float32).eps / 2
     ours, theirs = (abs(total(x).item() - exact) for total in (singe_ops.sum, torch.sum))
     assert ours <= theirs + one_rounding
+
+
+def test_rms_norm_of_more_than_2_to_the_31_elements():
+    x = torch.zeros(2**23 + 16, 256, dtype=torch.bfloat16, device="cuda")
+    x[-1] = 1
+    assert_equal(singe_ops.rms_norm(x, None), x)
+
+
+def test_softmax_of_more_than_2_to_the_31_rows():
+    x = torch.zeros(2_200_000_000, 1, dtype=torch.float16, device="cuda")
+    assert_equal(singe_ops.masked_softmax(x), x, torch.ones_like)

@@ -96,6 +96,14 @@ FAMILIES = {
     "float8": ("stream", "cast", meta(4096), torch.float8_e4m3fn),
     "wide_index": ("stream", "add", meta(1 << 33), 1),
     "tile": ("tile", "transpose", meta(999, 777)),
+    "row": ("row", "masked_softmax", meta(999, 2048), meta(2048, dtype=torch.bool), 0.5, True),
+    "rotary": ("rotary", "rope", *[meta(2, 8, 999, 128)] * 2, *[meta(999, 128)] * 2),
+    "indexed": (
+        "stream",
+        "kv_append",
+        *[meta(2, 8, length, 128) for length in (999, 999, 1, 1)],
+        meta(1, dtype=torch.int64),
+    ),
     "split_rows": ("reduce", "argmax", meta(1 << 24)),
     "split_columns": ("reduce", "logsumexp", meta(1 << 20, 64), 0),
 }

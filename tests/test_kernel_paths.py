@@ -23,14 +23,13 @@ def run_and_check(path, factor, device):
     op = path.op
     only_moves = op in movement.OPS and path.name != "spliced_output"
     sample = path.sample(factor, values.any_bits if only_moves else values.ordinary)
-    (expected,) = op.expected(sample)
+    expected, given = op.expected(sample), sample.to(device)
     if op.has_out:
-        out = guarded(expected.shape, expected.dtype, device, path.out)
-        result = sample.to(device).apply(op.function, out=out)
-        assert_guard_intact(out)
-    else:
-        result = sample.to(device).apply(op.function)
-    (assert_same_bits if only_moves else op.assert_values)(result, expected)
+        given.kwargs["out"] = guarded(expected[0].shape, expected[0].dtype, device, path.out)
+    for result, wanted in zip(op.outcome(op.function, given), expected, strict=True):
+        (assert_same_bits if only_moves else op.assert_values)(result, wanted)
+    if op.has_out:
+        assert_guard_intact(given.kwargs["out"])
 
 
 def planned(path, factor, gpu):
@@ -38,7 +37,7 @@ def planned(path, factor, gpu):
         return torch.empty(count, dtype=dtype, device="meta")
 
     sample = path.sample(factor, without_values)
-    sample = sample.map(lambda tensor: tensor if tensor.is_meta else tensor.to("meta"))
+    sample = sample.map(lambda tensor: tensor.to("meta"))
     if path.op.has_out:
         result = sample.apply(path.op.function)
         sample.kwargs["out"] = guarded(result.shape, result.dtype, "meta", path.out)

@@ -59,11 +59,8 @@ def test_a_replayed_graph_reads_the_new_input(op):
     for tensor in given.tensors:
         tensor.fill_(1)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(*streams_after_current(1)):
-        graph.capture_begin()
+    with torch.cuda.graph(graph):
         results = op.outcome(op.function, given)
-        graph.capture_end()
-    torch.cuda.synchronize()
     for tensor, value in zip(given.tensors, sample.tensors, strict=True):
         tensor.copy_(value)
     graph.replay()

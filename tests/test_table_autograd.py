@@ -69,13 +69,13 @@ def test_gradients_and_tangents(op, backend, device):
 @each_differentiable_op
 def test_second_derivatives(op, backend, device):
     for sample in chosen(op, backend, cuda=1):
-        # This check mistakes one gradient for another if one is a constant, with torch's ops too.
+        # Both options mistake one gradient for another if one is a constant, for torch's ops too.
         has_constant = op.name == "copy_" or any(x.shape == (0,) for x in sample.tensors)
         with about(sample):
             torch.autograd.gradgradcheck(
                 *as_function(op, sample.to(device)),
                 check_fwd_over_rev=not has_constant,
-                fast_mode=True,
+                fast_mode=not has_constant,
             )
 
 
@@ -101,7 +101,7 @@ def test_half_gradients_are_the_float32_ones_rounded(op, device):
         torch.testing.assert_close(narrow.float(), wide, rtol=2**-5, atol=2**-8)
 
 
-@each_op(lambda op: op.public and not op.differentiable)
+@each_op(lambda op: not op.differentiable and not op.updates)
 def test_a_result_without_a_derivative_needs_no_gradient(op):
     sample = op.samples()[0].map(lambda x: x.requires_grad_(x.is_floating_point()))
     assert not any(result.requires_grad for result in op.outcome(op.function, sample))

@@ -6,7 +6,7 @@ import torch
 from tests.support.backends import on, share
 from tests.support.compare import about, assert_same_bits
 from tests.support.dtypes import EVERY, name_of
-from tests.support.tensors import byte_view, storage_bytes
+from tests.support.tensors import Maker, byte_view, storage_bytes
 from tests.table import each_op
 
 
@@ -22,6 +22,19 @@ def test_other_dtypes_match_the_reference(op, backend, device):
         samples = [sample for sample in op.samples(dtype) if sample.tensors[0].numel()]
         for sample in share(samples, backend, f"{op}{dtype}", emulator=1, cuda=1):
             op.check(sample, device)
+
+
+@each_op()
+def test_a_second_call_of_one_shape_uses_its_own_operands(op, backend, device):
+    """Plans are remembered by shape. Addresses and numbers must not be."""
+    make = Maker(op.dtypes[0], op.domain)
+    make.generator.manual_seed(1)
+    make.fraction = 0.6
+    pairs = zip(op.samples(), op.sampler(make), strict=True)
+    for first, second in share(pairs, backend, op.label, emulator=3):
+        kept = first.to(device)  # so that the second cannot get the same memory
+        kept.apply(op.function)
+        op.check(second, device)
 
 
 @each_op(lambda op: op.public and len(op.dtypes) < len(EVERY))
@@ -50,14 +63,20 @@ def test_inputs_are_neither_aliased_nor_written(op, backend, device):
                 assert_same_bits(raw, storage_bytes(before))
 
 
+def check_lazy_views(op, sample, twice, device):
+    """torch resolves the views before the op, but of those that it writes, at most one."""
+    exempt = op.updated(sample)[1:]
+    given = sample.map(lambda x: x if any(x is other for other in exempt) else twice(x))
+    op.assert_outcome(op.outcome(op.function, given.to(device)), sample)
+
+
 @on("portable", "cuda")
 @each_op(lambda op: op.public and op.dtypes[0].is_floating_point)
 def test_lazily_negated_views_give_their_values(op, device):
     def negated_twice(tensor):
         return torch._neg_view(-tensor) if tensor.is_floating_point() else tensor
 
-    sample = op.samples()[0]
-    op.assert_outcome(op.outcome(op.function, sample.map(negated_twice).to(device)), sample)
+    check_lazy_views(op, op.samples()[0], negated_twice, device)
 
 
 @each_op(lambda op: torch.complex64 in op.dtypes)
@@ -65,5 +84,4 @@ def test_lazily_conjugated_views_give_their_values(op, device):
     def conjugated_twice(tensor):
         return tensor.conj().resolve_conj().conj()
 
-    sample = op.samples(torch.complex64)[0]
-    op.assert_outcome(op.outcome(op.function, sample.map(conjugated_twice).to(device)), sample)
+    check_lazy_views(op, op.samples(torch.complex64)[0], conjugated_twice, device)

@@ -66,7 +66,7 @@ def reflected(x):
             (2, 4, 64),
             lambda x: singe_ops.repeat_kv(x, 2),
             lambda x: x.repeat_interleave(2, 1),
-            id="fan_out",
+            id="repeated",
         ),
         pytest.param((1001,), lambda x: singe_ops.sub(x, x[2]), lambda x: x - x[2], id="broadcast"),
         pytest.param((1001,), lambda x: singe_ops.sum(x, 0), lambda x: x.sum(0), id="columns"),
@@ -79,6 +79,14 @@ def test_reads(shape, ours, reference, spread):
     x = spread(rows)
     assert singe_ops.plan(ours, x).index_bits == 64
     assert_same_bits(ours(x), reference(rows))
+
+
+def test_kv_append_into_a_cache_of_far_apart_sequences(spread, device):
+    expected, entries = random_bytes(2, 4, 32), random_bytes(2, 1, 32).flip(-1).to(device)
+    k_cache, v_cache = spread(expected), torch.empty_like(expected, device=device)
+    singe_ops.kv_append(k_cache, v_cache, entries, entries, torch.tensor([3], device=device))
+    expected[:, :, 3:] = entries.cpu()
+    assert_same_bits(k_cache.contiguous(), expected)
 
 
 @pytest.mark.parametrize("turned", [False, True], ids=["stream", "tile"])

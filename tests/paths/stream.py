@@ -101,12 +101,11 @@ def repeat(repeats, size, layout=dense):
     return lambda make, n: Sample(make((2, 3, 11 * n, size), layout), repeats)
 
 
-FAN_OUTS = (
-    *paths("fan_out", r"FannedOut", "repeat_kv", repeat(4, 64), bfloat16, complex128),
-    *paths("fan_out_window", r"kWindow.*FannedOut", "repeat_kv", repeat(3, 272, gapped), uint8),
-    *paths("fan_out_shifted", r"kShifted.*FannedOut", "repeat_kv", repeat(3, 64), out=misaligned),
-    *paths("fan_out_in_part", r"FannedOut", "repeat_kv", repeat(33, 8), bfloat16),
-    *paths("too_many_to_fan", r"Output<0, Strided", "repeat_kv", repeat(37, 8), bfloat16),
+REPEATS = (
+    *paths("repeat", r"kEven.*kAligned", "repeat_kv", repeat(4, 64), bfloat16, complex128),
+    *paths("repeat_window", r"kWindow", "repeat_kv", repeat(3, 272, gapped), uint8),
+    *paths("repeat_shifted", r"kShifted", "repeat_kv", repeat(3, 64), out=misaligned),
+    *paths("repeat_often", r"Stream<", "repeat_kv", repeat(37, 8), bfloat16),
 )
 
 SPLICES = (
@@ -165,4 +164,4 @@ PADS = (
     ),
 )
 
-PATHS = (*COPIES, *PROGRAMS, *FAN_OUTS, *SPLICES, *PADS)
+PATHS = (*COPIES, *PROGRAMS, *REPEATS, *SPLICES, *PADS)

@@ -11,6 +11,7 @@ class Maker:
     def __init__(self, dtype=torch.float32, domain=values.ordinary):
         self.dtype, self.domain = dtype, domain
         self.generator = torch.Generator().manual_seed(0)
+        self.fraction = 1.7
 
     def __call__(self, shape, layout=layouts.dense, *, dtype=None, domain=None):
         strides, offset = layout(shape)
@@ -25,7 +26,7 @@ class Maker:
         """A positive Python number that does not promote this dtype."""
         if self.dtype == torch.bool:
             return True
-        return 1.7 if self.dtype.is_floating_point or self.dtype.is_complex else 3
+        return self.fraction if self.dtype.is_floating_point or self.dtype.is_complex else 3
 
 
 def storage_bytes(tensor):

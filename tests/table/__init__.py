@@ -6,12 +6,12 @@ singe. `test_table_coverage.py` fails until some sample reaches each of its over
 
 import pytest
 
-from tests.table import elementwise, movement, programs, reductions
+from tests.table import attention, elementwise, movement, programs, reductions
 from tests.table.op import Op, Sample
 
 __all__ = ["OPS", "Op", "Sample", "each_op", "op_named"]
 
-OPS = (*movement.OPS, *elementwise.OPS, *reductions.OPS, *programs.OPS)
+OPS = (*movement.OPS, *elementwise.OPS, *reductions.OPS, *attention.OPS, *programs.OPS)
 
 
 def op_named(label):
