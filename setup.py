@@ -2,7 +2,7 @@ import runpy
 import shutil
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 native = runpy.run_path("singe_ops/_build.py")
@@ -22,7 +22,8 @@ class BuildNative(build_ext):
 
 
 setup(
-    packages=["singe_ops", "singe_ops._fuse"],
+    packages=find_packages(include=["singe_ops*"]),
+    package_data={"singe_ops": ["py.typed"]},
     ext_modules=[Extension("singe_ops.libsinge", sorted(map(str, Path("csrc").glob("*/*"))))],
     cmdclass={"build_ext": BuildNative},
 )

@@ -1,10 +1,16 @@
 """The ops between the matmuls of a transformer layer."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from torch import Tensor
 
-from singe_ops._overloads import call, ops
+from singe_ops._overloads import Overload, call, ops
+
+# Each argument costs about 0.2 µs to convert, so those at their default are left out.
+_rope: Callable[..., tuple[Tensor, Tensor]] = ops.rope.default
+_rope_like: Callable[..., tuple[Tensor, Tensor]] = ops._rope_like.default
+_rms_norm: Overload = ops.rms_norm.default
 
 
 def rope(
@@ -15,14 +21,12 @@ def rope(
     `cos` and `sin` are `[B or 1, S, R]` or `[S, R]`, and channels past `R` pass through. Channel
     `i` turns with channel `i + R/2`, or with its neighbour if `interleaved`.
     """
-    rotated: tuple[Tensor, Tensor] = ops.rope.default(q, k, cos, sin, interleaved)
-    return rotated
+    return _rope(q, k, cos, sin, True) if interleaved else _rope(q, k, cos, sin)
 
 
 def rope_like(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """As `rope`, but each result has the memory order of its input."""
-    rotated: tuple[Tensor, Tensor] = ops._rope_like.default(q, k, cos, sin, False)
-    return rotated
+    return _rope_like(q, k, cos, sin)
 
 
 def rms_norm(
@@ -37,6 +41,8 @@ def rms_norm(
 
     The result has the dtype of `x`, whatever that of `weight`.
     """
+    if out is None and weight_offset == 0.0:
+        return _rms_norm(x, weight, eps)
     return call(ops.rms_norm, out, x, weight, eps, weight_offset)
 
 

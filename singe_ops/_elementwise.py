@@ -6,6 +6,7 @@ from torch import Tensor
 from singe_ops._overloads import (
     Number,
     Operand,
+    Overload,
     call,
     call_binary,
     call_overload,
@@ -13,6 +14,8 @@ from singe_ops._overloads import (
     ops,
     overload_for,
 )
+
+_masked_fill: Overload = ops.masked_fill.default
 
 
 def add(a: Operand, b: Operand, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
@@ -193,9 +196,10 @@ def masked_fill(x: Tensor, mask: Tensor, value: Operand, *, out: Tensor | None =
 
     `mask` is bool or uint8. `value` is a number or a 0-d tensor, which is read without a sync.
     """
-    if isinstance(value, Tensor):
-        return call_overload(ops.masked_fill, "Tensor", out, x, mask, value)
-    return call(ops.masked_fill, out, x, mask, value)
+    if out is None and type(value) is float:
+        return _masked_fill(x, mask, value)
+    overload = "Tensor" if isinstance(value, Tensor) else "default"
+    return call_overload(ops.masked_fill, overload, out, x, mask, value)
 
 
 def masked_fill_(x: Tensor, mask: Tensor, value: Operand) -> Tensor:

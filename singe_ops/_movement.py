@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from singe_ops._overloads import Number, call, ops
+from singe_ops._overloads import Number, Overload, call, ops
+
+_concat: Overload = ops.concat.default
+_repeat_kv: Overload = ops.repeat_kv.default
 
 
 def concat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
     """Joins tensors along `dim`, as `torch.cat`. Each may have its own strides and dtype."""
-    return call(ops.concat, out, tensors, dim)
+    return _concat(tensors, dim) if out is None else call(ops.concat, out, tensors, dim)
 
 
 def repeat_kv(x: Tensor, n_rep: int, *, out: Tensor | None = None) -> Tensor:
@@ -17,7 +20,7 @@ def repeat_kv(x: Tensor, n_rep: int, *, out: Tensor | None = None) -> Tensor:
 
     Output head `h` is input head `h // n_rep`.
     """
-    return call(ops.repeat_kv, out, x, n_rep)
+    return _repeat_kv(x, n_rep) if out is None else call(ops.repeat_kv, out, x, n_rep)
 
 
 def materialize(x: Tensor, *, out: Tensor | None = None) -> Tensor:

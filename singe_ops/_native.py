@@ -13,7 +13,7 @@ if not LIBRARY.exists():
         f"singe_ops was not built for torch {torch.__version__}. In its source folder, run: "
         "pip install --force-reinstall --no-deps --no-build-isolation ."
     )
-torch.ops.load_library(LIBRARY)
+torch.ops.load_library(LIBRARY)  # type: ignore[no-untyped-call]
 
 
 class KernelCounts(NamedTuple):

@@ -4,6 +4,7 @@ Calling `torch.ops.singe.NAME` itself would do, but it tries each overload in tu
 C++ exception at every miss.
 """
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
@@ -13,6 +14,8 @@ import singe_ops._native  # noqa: F401 (registers the ops)
 
 Number: TypeAlias = bool | int | float | complex
 Operand: TypeAlias = Tensor | Number
+# The ops of a decode step call one directly, which saves the 0.2 µs of a helper's frame.
+Overload: TypeAlias = Callable[..., Tensor]
 
 ops: Any = torch.ops.singe
 

@@ -6,9 +6,16 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from singe_ops._overloads import call, call_overload, ops
+from singe_ops._overloads import Overload, call, call_overload, ops
+
+_argmax: Overload = ops.argmax.default
 
 Dims: TypeAlias = int | Sequence[int] | None
+
+
+def _listed(dim: Dims) -> Sequence[int] | None:
+    """The schema takes a bare int too, but not the symbolic one that `torch.compile` may pass."""
+    return [dim] if isinstance(dim, int) else dim
 
 
 def _call_in(dtype: torch.dtype | None, op: Any, out: Tensor | None, *args: Any) -> Tensor:
@@ -26,7 +33,7 @@ def sum(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum over `dim`, as `torch.sum`. `x` is first cast to `dtype`, if given."""
-    return _call_in(dtype, ops.sum, out, x, dim, keepdim)
+    return _call_in(dtype, ops.sum, out, x, _listed(dim), keepdim)
 
 
 def mean(
@@ -38,7 +45,7 @@ def mean(
     out: Tensor | None = None,
 ) -> Tensor:
     """The mean over `dim`, as `torch.mean`. `x` is first cast to `dtype`, if given."""
-    return _call_in(dtype, ops.mean, out, x, dim, keepdim)
+    return _call_in(dtype, ops.mean, out, x, _listed(dim), keepdim)
 
 
 def prod(
@@ -50,7 +57,7 @@ def prod(
     out: Tensor | None = None,
 ) -> Tensor:
     """The product over `dim`, which may be several dims. `x` is first cast to `dtype`, if given."""
-    return _call_in(dtype, ops.prod, out, x, dim, keepdim)
+    return _call_in(dtype, ops.prod, out, x, _listed(dim), keepdim)
 
 
 def nansum(
@@ -62,7 +69,7 @@ def nansum(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum over `dim`, with NaN counted as 0. `x` is first cast to `dtype`, if given."""
-    return _call_in(dtype, ops.nansum, out, x, dim, keepdim)
+    return _call_in(dtype, ops.nansum, out, x, _listed(dim), keepdim)
 
 
 def nanprod(
@@ -74,7 +81,7 @@ def nanprod(
     out: Tensor | None = None,
 ) -> Tensor:
     """The product over `dim`, with NaN counted as 1. `x` is first cast to `dtype`, if given."""
-    return _call_in(dtype, ops.nanprod, out, x, dim, keepdim)
+    return _call_in(dtype, ops.nanprod, out, x, _listed(dim), keepdim)
 
 
 def sum_square(
@@ -86,7 +93,7 @@ def sum_square(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum of the squares over `dim`. `x` is first cast to `dtype`, if given."""
-    return _call_in(dtype, ops.sum_square, out, x, dim, keepdim)
+    return _call_in(dtype, ops.sum_square, out, x, _listed(dim), keepdim)
 
 
 def vector_norm(
@@ -99,45 +106,47 @@ def vector_norm(
     out: Tensor | None = None,
 ) -> Tensor:
     """The `ord`-norm over `dim`, as `torch.linalg.vector_norm`, without overflow on the way."""
-    return _call_in(dtype, ops.vector_norm, out, x, ord, dim, keepdim)
+    return _call_in(dtype, ops.vector_norm, out, x, ord, _listed(dim), keepdim)
 
 
 def amax(
     x: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The largest value over `dim`, or NaN if there is one."""
-    return call(ops.amax, out, x, dim, keepdim)
+    return call(ops.amax, out, x, _listed(dim), keepdim)
 
 
 def amin(
     x: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The smallest value over `dim`, or NaN if there is one."""
-    return call(ops.amin, out, x, dim, keepdim)
+    return call(ops.amin, out, x, _listed(dim), keepdim)
 
 
 def all(x: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
     """Whether every value over `dim` is nonzero."""
-    return call(ops.all, out, x, dim, keepdim)
+    return call(ops.all, out, x, _listed(dim), keepdim)
 
 
 def any(x: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
     """Whether any value over `dim` is nonzero."""
-    return call(ops.any, out, x, dim, keepdim)
+    return call(ops.any, out, x, _listed(dim), keepdim)
 
 
 def logsumexp(
     x: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """`log(sum(exp(x)))` over `dim`, in one pass and without overflow on the way."""
-    return call(ops.logsumexp, out, x, dim, keepdim)
+    return call(ops.logsumexp, out, x, _listed(dim), keepdim)
 
 
 def argmax(
     x: Tensor, dim: int | None = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The int64 position of the first largest value, or first NaN, along `dim` or in flat `x`."""
-    return call(ops.argmax, out, x, dim, keepdim)
+    return (
+        _argmax(x, dim) if out is None and not keepdim else call(ops.argmax, out, x, dim, keepdim)
+    )
 
 
 def argmin(

@@ -49,6 +49,13 @@ struct Choice<false, A, B> {
 template <bool kFirst, class A, class B>
 using Choose = typename Choice<kFirst, A, B>::Type;
 
+// Hints to L2 about a load.
+enum class Caching {
+  kPlain,
+  kWholeLine,  // fetch all 128 bytes around it, which a neighbour is about to want
+  kKeep,       // evict it last
+};
+
 // The bits of one memory access, aligned so that it compiles to one instruction.
 template <int kBytes>
 struct alignas(kBytes) Words {

@@ -18,6 +18,8 @@ struct Counted : Layout {
 // element has no address and is dropped.
 template <class Layout, class Positions>
 struct Indexed : Layout {
+  static constexpr bool kHasHoles = true;
+
   Positions positions;
   Index limit, stride;
 
@@ -28,10 +30,5 @@ struct Indexed : Layout {
     return place;
   }
 };
-
-template <class Layout, class Positions, class T, class Value>
-SINGE_FN void put(const Indexed<Layout, Positions>&, T* to, const Value& value) {
-  if (to) store(reinterpret_cast<Value*>(to), value);
-}
 
 }  // namespace singe

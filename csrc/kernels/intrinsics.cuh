@@ -29,17 +29,34 @@ SINGE_FN void wait_for_previous_kernel() {
 #endif
 }
 
-// With `kWholeLine`, L2 fetches all 128 bytes around the address, for a neighbour that is about to
-// want them.
-template <int kBytes, bool kWholeLine = false>
+template <int kBytes, Caching kCaching = Caching::kPlain>
 SINGE_FN Words<kBytes> load_global(const void* from) {
 #if __CUDA_ARCH__ >= 800
-  if constexpr (kWholeLine && kBytes == 16) {
+  if constexpr (kCaching == Caching::kWholeLine && kBytes == 16) {
     Words<16> words;
     u32* w = words.word;
     asm volatile("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
                  : "l"(from));
+    return words;
+  } else if constexpr (kCaching == Caching::kKeep && kBytes >= 4) {
+    Words<kBytes> words;
+    u32* w = words.word;
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_last.b64 %0, 1.0;" : "=l"(policy));
+    if constexpr (kBytes == 4) {
+      asm volatile("ld.global.L2::cache_hint.u32 %0, [%1], %2;"
+                   : "=r"(w[0])
+                   : "l"(from), "l"(policy));
+    } else if constexpr (kBytes == 8) {
+      asm volatile("ld.global.L2::cache_hint.v2.u32 {%0, %1}, [%2], %3;"
+                   : "=r"(w[0]), "=r"(w[1])
+                   : "l"(from), "l"(policy));
+    } else {
+      asm volatile("ld.global.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "l"(from), "l"(policy));
+    }
     return words;
   }
 #endif
@@ -72,7 +89,8 @@ SINGE_FN void stage_async(u32 offset, const void* from, u32 bytes) {
 #if __CUDA_ARCH__ >= 800
   const u32 to = u32(__cvta_generic_to_shared(shared_bytes)) + offset;
   if constexpr (kAhead) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(bytes));
   } else {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
   }

@@ -71,7 +71,6 @@ SINGE_BINARY(bitwise_or, a | b)
 SINGE_BINARY(bitwise_xor, a ^ b)
 SINGE_BINARY(bitwise_left_shift, u64(b) < 8 * sizeof(T) ? T(Wrapping<T>(a) << b) : T(0))
 SINGE_BINARY(bitwise_right_shift, u64(b) < 8 * sizeof(T) ? a >> b : a < T(0) ? T(-1) : T(0))
-SINGE_BINARY(hypot, ::hypot(a, b))
 SINGE_BINARY(xlogy, a == 0 && !isnan(b) ? T(0) : a * ::log(b))
 SINGE_BINARY(minimum, a < b || isnan(a) ? a : b)
 SINGE_BINARY(maximum, a > b || isnan(a) ? a : b)
@@ -113,6 +112,13 @@ template <class T> SINGE_OUTLINED T cos(T x) { return ::cos(x); }
 template <class T> SINGE_OUTLINED T atan2(T a, T b) { return ::atan2(a, b); }
 template <class T> SINGE_OUTLINED T float_fmod(T a, T b) { return ::fmod(a, b); }
 // clang-format on
+
+// CUDA's float64 function rounds the largest finite value up to infinity, however small the other.
+template <class T>
+SINGE_FN T hypot(T a, T b) {
+  const T longer = ::fmax(::fabs(a), ::fabs(b)), shorter = ::fmin(::fabs(a), ::fabs(b));
+  return kSame<T, f64> && shorter < longer * T(0x1p-27) ? longer : ::hypot(a, b);
+}
 
 template <class T>
 SINGE_FN T logaddexp(T a, T b) {

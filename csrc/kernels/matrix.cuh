@@ -1,5 +1,5 @@
-// The layout of a tensor under a reduction, or as rows. One side of a cell stands still while a thread loops,
-// so with offsets of its own, its divisions leave the loop.
+// The layout of a tensor under a reduction, or as rows. One side of a cell stands still while a
+// thread loops, so with offsets of its own, its divisions leave the loop.
 #pragma once
 
 #include "strided.cuh"
@@ -19,7 +19,9 @@ struct Matrix : LayoutOf<T> {
   Offsets<Index, kOtherRank> other;
 
   SINGE_FN Index offset(Cell cell) const { return packed(cell.packed) + other(cell.other); }
-  SINGE_FN Place<T> locate(Cell cell) const { return {data + offset(cell), packed.run(cell.packed), end}; }
+  SINGE_FN Place<T> locate(Cell cell) const {
+    return {data + offset(cell), packed.run(cell.packed), end};
+  }
   SINGE_FN T element(Cell cell) const { return load(locate(cell).address); }
 };
 

@@ -11,6 +11,7 @@ namespace singe {
 
 enum Access {
   kAligned,    // one instruction a pack
+  kResident,   // the same, for an input that L2 should hold on to
   kWindow,     // adjacent elements at any address
   kBroadcast,  // one element serves the pack
   kTwoRows,    // one instruction an element, from at most two rows that are located once
@@ -28,8 +29,10 @@ template <int kSlot, class Layout, Access kAccess, int kWidth>
 struct Input {
   using T = typename Layout::Element;
 
+  static constexpr bool kWhole = kAccess == kAligned || kAccess == kResident;
+
   struct Fetched {
-    Choose<kAccess == kAligned, Pack<T, kWidth>,
+    Choose<kWhole, Pack<T, kWidth>,
            Choose<kAccess == kWindow, Window<T, kWidth>,
                   Choose<kAccess == kBroadcast, Splat<T>, Lanes<T, kWidth>>>>
         held;
@@ -59,15 +62,16 @@ struct Input {
     } else {
       const Place<T> place = layout.locate(index);
       if (kMayBreak && place.run < count) return false;
-      if constexpr (Layout::kHasFill) {
+      if constexpr (Layout::kHasHoles) {
         if (!place.address) {
           held = {Pack<T, kWidth>::of(Splat<T>{layout.fill()}).words};
           return true;
         }
       }
-      if constexpr (kAccess == kAligned) {
-        held.words = load_global<sizeof held, Layout::kFinelyInterleaved>(place.address);
-      }
+      constexpr Caching kCaching = kAccess == kResident         ? Caching::kKeep
+                                   : Layout::kFinelyInterleaved ? Caching::kWholeLine
+                                                                : Caching::kPlain;
+      if constexpr (kWhole) held.words = load_global<sizeof held, kCaching>(place.address);
       if constexpr (kAccess == kWindow) held.fetch(place.address, count, place.end);
       if constexpr (kAccess == kBroadcast) held.value = load(place.address);
     }
@@ -100,26 +104,6 @@ struct Immediate {
   SINGE_FN T element(Index) const { return bit_cast<Pack<T, 16 / sizeof(T)>>(bits)[0]; }
 };
 
-// A layout whose every element is written to several evenly spaced places.
-template <class Layout>
-struct FannedOut : Layout {
-  alignas(8) Index copies;
-  Index stride;
-};
-
-template <class Layout, class T, class Value>
-SINGE_FN void put(const Layout&, T* to, const Value& value) {
-  store(reinterpret_cast<Value*>(to), value);
-}
-
-template <class Layout, class T, class Value>
-SINGE_FN void put(const FannedOut<Layout>& layout, T* to, const Value& value) {
-#pragma unroll 2
-  for (Index copy = 0; copy < layout.copies; ++copy) {
-    store(reinterpret_cast<Value*>(to + copy * layout.stride), value);
-  }
-}
-
 template <int kSlot, class Layout, Access kAccess>
 struct Output {
   using T = typename Layout::Element;
@@ -134,13 +118,20 @@ struct Output {
   template <int kLanes, class At>
   SINGE_FN void write(At index, const Result<kLanes>& result, u32 count = kLanes) const {
     if constexpr (kAccess == kAligned) {
-      put(layout, layout.locate(index).address, Pack<T, kLanes>::of(result));
+      put(index, Pack<T, kLanes>::of(result).words);
     } else {
 #pragma unroll
       for (u32 k = 0; k < kLanes; ++k) {
-        if (k < count) put(layout, layout.locate(index + k).address, result[k]);
+        if (k < count) put(index + k, bit_cast<Words<sizeof(T)>>(result[k]));
       }
     }
+  }
+
+ private:
+  template <class At, int kBytes>
+  SINGE_FN void put(At index, Words<kBytes> words) const {
+    T* address = layout.locate(index).address;
+    if (!Layout::kHasHoles || address) store_global(address, words);
   }
 };
 

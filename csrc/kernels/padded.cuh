@@ -18,7 +18,7 @@ struct PaddedDim {
 
 template <class T, int kRank, Border kBorder>
 struct Padded : LayoutOf<T> {
-  static constexpr bool kHasFill = kBorder == Border::kConstant;
+  static constexpr bool kHasHoles = kBorder == Border::kConstant;
 
   T* data;
   const T* end;
@@ -38,14 +38,14 @@ struct Padded : LayoutOf<T> {
       in_source &= is_inside(at, dim);
       offset += Index(source_of(at, dim.source_extent)) * dim.stride;
     }
-    return {kHasFill && !in_source ? kNoRow : offset, column};
+    return {kHasHoles && !in_source ? kNoRow : offset, column};
   }
 
   SINGE_FN Place<T> locate(Index index) const {
     const auto [row, column] = row_of(index);
     const Signed at = Signed(column) - dims[0].before;
     // Past the source, `-at` wraps around to more than any row.
-    constexpr bool kBorderRuns = kHasFill || kBorder == Border::kCircular;
+    constexpr bool kBorderRuns = kHasHoles || kBorder == Border::kCircular;
     const Index run = is_inside(at, dims[0]) ? dims[0].source_extent - at : kBorderRuns ? -at : 1;
     return {is_fill(row, at) ? nullptr : address_in(row, at),
             smaller(run, dims[0].extent.divisor - column), end};
@@ -69,7 +69,7 @@ struct Padded : LayoutOf<T> {
   }
 
   SINGE_FN bool is_fill(Index row, Signed at) const {
-    return kHasFill && (row == kNoRow || !is_inside(at, dims[0]));
+    return kHasHoles && (row == kNoRow || !is_inside(at, dims[0]));
   }
 
   SINGE_FN T* address_in(Index row, Signed at) const {

@@ -41,10 +41,8 @@ struct Reduce;
 template <class Program, class Combiner, Along kAlong, Walk kWalk, int kWidth, int kOwned,
           int kUnroll, bool kSplit, int kPositionRank, class... In, class Out>
 struct Reduce<Program, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit, kPositionRank,
-              List<In...>, Out> : ReduceShape,
-                                  Positions<kPositionRank>,
-                                  In...,
-                                  Out {
+              List<In...>, Out>
+    : ReduceShape, Positions<kPositionRank>, In..., Out {
   using Value = typename Combiner::Value;
   using State = typename Combiner::State;
 

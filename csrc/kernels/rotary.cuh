@@ -14,7 +14,8 @@ struct Heads {
   Index strides[4];
 
   SINGE_FN T* at(Index channel, Index token, Index head, Index batch) const {
-    return data + Index(channel * strides[0] + token * strides[1] + head * strides[2] + batch * strides[3]);
+    return data + Index(channel * strides[0] + token * strides[1] + head * strides[2] +
+                        batch * strides[3]);
   }
 };
 
@@ -25,8 +26,8 @@ struct Rotary {
   Heads<const X> inputs[2];  // q and k
   Heads<Y> outputs[2];
   Heads<const Angle> cos, sin;
-  Divider<Index> slots;           // of a head: first those that turn, then those that pass through
-  Divider<Index> inner, outer;    // tokens and groups of heads, in the outputs' memory order
+  Divider<Index> slots;         // of a head: first those that turn, then those that pass through
+  Divider<Index> inner, outer;  // tokens and groups of heads, in the outputs' memory order
   Index items, turning_slots, half, query_heads, heads, heads_are_inner;
 
   // Two packs, which hold each other's partners or else their own.
@@ -48,9 +49,11 @@ struct Rotary {
     const Index gap = kAdjacent ? 1 : half;
 
     const auto read = [&](const auto& tensor, Index head, auto& pair) {
-      pair.packs[0].words = load_global<sizeof pair.packs[0]>(tensor.at(channel, token, head, batch));
+      pair.packs[0].words =
+          load_global<sizeof pair.packs[0]>(tensor.at(channel, token, head, batch));
       if (!turns) return;
-      pair.packs[1].words = load_global<sizeof pair.packs[1]>(tensor.at(channel + gap, token, head, batch));
+      pair.packs[1].words =
+          load_global<sizeof pair.packs[1]>(tensor.at(channel + gap, token, head, batch));
     };
     Pair<X> x[kHeads] = {};
     Pair<Angle> cosines = {}, sines = {};

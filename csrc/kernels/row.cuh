@@ -69,7 +69,8 @@ struct Row<Program, kWidth, kUnroll, List<In...>, List<Out...>> : RowShape, In..
 
   SINGE_FN void run() const {
     Team<kWidth, kUnroll> team = {1u << lane_bits};
-    const Index row = Index(block_index()) * (kThreads >> lane_bits) + (thread_index() >> lane_bits);
+    const Index row =
+        Index(block_index()) * (kThreads >> lane_bits) + (thread_index() >> lane_bits);
     Cell cells[kUnroll];
     Fetched fetched[kUnroll] = {};
 

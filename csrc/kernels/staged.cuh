@@ -56,7 +56,8 @@ struct Staged {
       const u8* from = reinterpret_cast<const u8*>(corner + run_in_global(run)) - lead + skipped;
       // Tiles at the edges read past their rows, which is harmless up to the end of the storage.
       if (skipped < lead + run_bytes && from < end) {
-        stage_async<kAhead>(swizzle(run_start - lead + skipped), from, smaller<u64>(end - from, kGranule));
+        stage_async<kAhead>(swizzle(run_start - lead + skipped), from,
+                            smaller<u64>(end - from, kGranule));
       }
     }
   }

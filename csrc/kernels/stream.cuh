@@ -16,28 +16,24 @@ struct alignas(8) StreamShape {
   Index slots;  // packs, whole or broken
   Index row_length;
   Divider<Index> slots_per_row;
-  // Consecutive chunks of blocks go to this many distant parts of the output, which read the same
+  // Chunks of blocks take turns among this many distant parts of the output, which read the same
   // part of a broadcast input while L2 still holds it.
-  Divider<Index> ways;
-  Index chunks_per_way, chunk_shift;
+  Divider<u32> ways, chunks_per_way;
+  u32 chunk_shift;
 };
 
 template <class Program, Walk kWalk, int kWidth, int kUnroll, class Inputs, class Outputs>
 struct Stream;
 
 template <class Program, Walk kWalk, int kWidth, int kUnroll, class... In, class... Out>
-struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>> : StreamShape,
-                                                                            In...,
-                                                                            Out... {
+struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>>
+    : StreamShape, In..., Out... {
   static constexpr bool kMayBreak = kWalk != kEven;
 
   struct Fetched : In::Fetched... {};
 
   SINGE_FN void run() const {
-    Index chunk = block_index() >> chunk_shift;
-    const Index within = block_index() - (chunk << chunk_shift), way = ways.take(chunk);
-    const Index block = ((way * chunks_per_way + chunk) << chunk_shift) + within;
-    const Index first_slot = block * (kUnroll * kThreads) + thread_index();
+    const Index first_slot = Index(find_block()) * (kUnroll * kThreads) + thread_index();
     Index index[kUnroll];
     bool whole[kUnroll];
     Fetched fetched[kUnroll] = {};
@@ -58,7 +54,16 @@ struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>> : Stre
   }
 
  private:
-  // Whether `count` lanes of a slot, from `lane` on, lie inside its row; and the index of the first.
+  SINGE_FN u32 find_block() const {
+    u32 round = block_index() >> chunk_shift;
+    const u32 within = block_index() - (round << chunk_shift);
+    const u32 way = ways.take(round), chunk = chunks_per_way.take(round);
+    return (((round * ways.divisor + way) * chunks_per_way.divisor + chunk) << chunk_shift) +
+           within;
+  }
+
+  // Whether `count` lanes of a slot, from `lane` on, lie inside its row; and the index of the
+  // first.
   SINGE_FN bool covers(Index slot, u32 lane, u32 count, Index& index) const {
     Index row_start = 0, column = slot * kWidth + lane;
     if constexpr (kWalk == kShifted) {

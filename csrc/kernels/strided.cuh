@@ -22,7 +22,7 @@ struct RowPlace {
 template <class T>
 struct LayoutOf {
   using Element = T;
-  static constexpr bool kHasFill = false;            // some elements have no address
+  static constexpr bool kHasHoles = false;           // some elements have no address
   static constexpr bool kFinelyInterleaved = false;  // one line of memory may feed several blocks
 };
 

@@ -21,10 +21,12 @@ Operand input_operand(const IValue& value, ProgramInput input, c10::Device devic
   if (input.kind == Kind::position) {
     Operand counter(dtype, Layout::kCounted);
     counter.view.strides = Dims(rank, 0);
-    if (rank > 0) counter.view.strides[rank - 1 - wrap_dim(value.toInt(), rank, "a position's dim")] = 1;
+    if (rank > 0)
+      counter.view.strides[rank - 1 - wrap_dim(value.toInt(), rank, "a position's dim")] = 1;
     return counter;
   }
-  if (value.isTensor() && value.toTensor().device() == device) return operand_of(value.toTensor(), dtype, rank);
+  if (value.isTensor() && value.toTensor().device() == device)
+    return operand_of(value.toTensor(), dtype, rank);
   Operand operand(dtype, Layout::kImmediate);
   operand.bits = value.isTensor() ? repeated(value.toTensor().const_data_ptr(), size_of(dtype))
                                   : bits_of(value.toScalar(), scalar_type_of(dtype));
@@ -51,7 +53,8 @@ void describe_reduction(Problem& problem, const Reducing& reducing) {
   }
 }
 
-Problem describe(const Application& application, c10::IntArrayRef sizes, c10::ArrayRef<Tensor> outputs) {
+Problem describe(const Application& application, c10::IntArrayRef sizes,
+                 c10::ArrayRef<Tensor> outputs) {
   const Program& program = *application.program;
   Problem problem = problem_over(program, sizes);
   for (size_t i = 0; i < program.inputs.size(); ++i) {
@@ -66,18 +69,21 @@ Problem describe(const Application& application, c10::IntArrayRef sizes, c10::Ar
   return problem;
 }
 
-Application applying(const Subprogram& part, c10::ArrayRef<const IValue*> operands, Reducing reducing) {
+Application applying(const Subprogram& part, c10::ArrayRef<const IValue*> operands,
+                     Reducing reducing) {
   Application application = {part.program, {}, std::move(reducing)};
   for (const int source : part.sources) application.operands.push_back(operands[source]);
   return application;
 }
 
 bool holds_rows(const Program& program, c10::SymIntArrayRef sizes) {
-  return !program.reduces() && !sizes.empty() && sizes.back() <= kLongestRow && program.row_steps <= kMostRowSteps;
+  return !program.reduces() && !sizes.empty() && sizes.back() <= kLongestRow &&
+         program.row_steps <= kMostRowSteps;
 }
 
 // Where no kernel can hold a row, each of its reductions gets a pass of its own.
-void evaluate_in_passes(const Application& application, c10::SymIntArrayRef sizes, c10::ArrayRef<Tensor> outputs) {
+void evaluate_in_passes(const Application& application, c10::SymIntArrayRef sizes,
+                        c10::ArrayRef<Tensor> outputs) {
   const auto& [statistic, rest] = hoist_row_step(*application.program);
   Sizes kept(sizes);
   if (!kept.empty()) kept.back() = 1;
@@ -95,8 +101,9 @@ Shape reduced_shape(const Sizes& sizes, const Reducing& reducing, const ProgramO
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     if (!reduced[dim] || reducing.keepdim) kept.push_back(reduced[dim] ? 1 : sizes[dim]);
     if (!reduced[dim] || has_identity(output) || !is_zero(sizes[dim])) continue;
-    const std::string why = c10::str("expected the reduced dim ", dim, " to have elements, since this ",
-                                     "reduction has no identity, but got shape ", c10::SymIntArrayRef(sizes));
+    const std::string why =
+        c10::str("expected the reduced dim ", dim, " to have elements, since this ",
+                 "reduction has no identity, but got shape ", c10::SymIntArrayRef(sizes));
     const bool names_dim = finds_position(output.combiner) || reducing.dims;
     names_dim ? refuse<BadIndex>(why) : refuse<Refusal>(why);
   }
@@ -119,7 +126,8 @@ Application part_of(const Application& whole, const Group& group) {
 }
 
 // A destination that a later launch still has to read is written last, from a temporary.
-void evaluate_in_turn(const Application& application, c10::ArrayRef<Group> groups, c10::ArrayRef<Tensor> results) {
+void evaluate_in_turn(const Application& application, c10::ArrayRef<Group> groups,
+                      c10::ArrayRef<Tensor> results) {
   std::vector<Application> parts;
   for (const Group& group : groups) parts.push_back(part_of(application, group));
   std::vector<std::pair<Tensor, Tensor>> deferred;
@@ -133,7 +141,8 @@ void evaluate_in_turn(const Application& application, c10::ArrayRef<Group> group
         });
       };
       const bool defers = std::any_of(parts.begin() + g + 1, parts.end(), reads_it);
-      outputs.push_back(defers ? allocate(shape_like(result), result.scalar_type(), result.device()) : result);
+      outputs.push_back(defers ? allocate(shape_like(result), result.scalar_type(), result.device())
+                               : result);
       if (defers) deferred.emplace_back(result, outputs.back());
     }
     evaluate(parts[g], groups[g].sizes, outputs);
@@ -163,7 +172,8 @@ TensorRefs Application::tensors_of(std::span<const int> inputs) const {
   return tensors;
 }
 
-void evaluate(const Application& application, c10::SymIntArrayRef sizes, c10::ArrayRef<Tensor> outputs) {
+void evaluate(const Application& application, c10::SymIntArrayRef sizes,
+              c10::ArrayRef<Tensor> outputs) {
   const c10::Device device = outputs[0].device();
   if (Backend* backend = backend_for(device)) {
     if (outputs[0].numel() == 0) return;
@@ -190,8 +200,8 @@ void run(Call& call, const Application& application) {
     const bool reduces = output.combiner != Combiner::none;
     Sizes sizes = broadcast_sizes(tensors);
     const int index = call.results.size();
-    call.result(result_shape(application, output, sizes, tensors), scalar_type_of(output.dtype), device,
-                {all, !reduces});
+    call.result(result_shape(application, output, sizes, tensors), scalar_type_of(output.dtype),
+                device, {all, !reduces});
     auto group = std::ranges::find_if(groups, [&](const Group& other) {
       return !reduces && !other.reduces && same_sizes(other.sizes, sizes);
     });
@@ -201,7 +211,8 @@ void run(Call& call, const Application& application) {
 
   // An input that nothing reads need not broadcast, so it must not reach the planner.
   const auto is_read = [](const Node& node) { return node.op == Op::input; };
-  if (groups.size() == 1 && std::ranges::count_if(program.nodes, is_read) == std::ssize(program.inputs)) {
+  if (groups.size() == 1 &&
+      std::ranges::count_if(program.nodes, is_read) == std::ssize(program.inputs)) {
     evaluate(application, groups[0].sizes, call.results);
   } else {
     evaluate_in_turn(application, groups, call.results);

@@ -36,7 +36,8 @@ void run(Call& call, const Application& application);
 Derivative derive(const Application& application, const TensorFlags& wanted);
 
 // Calls `singe::fused`, so that autograd and tracing see it.
-Tensors call_program(const Subprogram& part, c10::ArrayRef<IValue> arguments, const Reducing& reducing = {});
+Tensors call_program(const Subprogram& part, c10::ArrayRef<IValue> arguments,
+                     const Reducing& reducing = {});
 
 // The sum of `tensor` over `dims`, in `dtype`.
 Tensor sum_over(const Tensor& tensor, Reducing dims, ScalarType dtype);
@@ -45,7 +46,8 @@ Tensor sum_over(const Tensor& tensor, Reducing dims, ScalarType dtype);
 Reducing repeated_dims(c10::SymIntArrayRef sizes, c10::SymIntArrayRef full);
 
 // Fills `outputs` with the values of a program that has the one shape `sizes` before it reduces.
-void evaluate(const Application& application, c10::SymIntArrayRef sizes, c10::ArrayRef<Tensor> outputs);
+void evaluate(const Application& application, c10::SymIntArrayRef sizes,
+              c10::ArrayRef<Tensor> outputs);
 
 // Copies `source` to `destination`, broadcasting and converting.
 void copy_into(const Tensor& destination, const Tensor& source);

@@ -41,7 +41,8 @@ class Linearization {
       if (active.empty()) continue;
       const auto mark = [&](const Subprogram& derived) {
         for (const size_t source : derived.sources) {
-          const int tensor = source < part.sources.size() ? tensor_index_[part.sources[source]] : -1;
+          const int tensor =
+              source < part.sources.size() ? tensor_index_[part.sources[source]] : -1;
           if (tensor >= 0) read[tensor] = true;
         }
       };
@@ -59,7 +60,8 @@ class Linearization {
     return constant;
   }
 
-  Tensors backward(const Tensors& inputs, const Tensors& gradients, const TensorFlags& wanted) const {
+  Tensors backward(const Tensors& inputs, const Tensors& gradients,
+                   const TensorFlags& wanted) const {
     Tensors results(tensor_count_);
     for (const Stage& stage : stages_with(gradients)) {
       const Subprogram& part = select(program_, stage.outputs);
@@ -79,12 +81,15 @@ class Linearization {
           dense.push_back(input);
         } else {
           const Subprogram& summed = pullback(*part.program, {input}, true);
-          contribute(input, call_program(summed, arguments, repeated_dims(sizes, stage.sizes))[0].view_symint(sizes));
+          contribute(input, call_program(summed, arguments, repeated_dims(sizes, stage.sizes))[0]
+                                .view_symint(sizes));
         }
       }
       if (dense.empty()) continue;
-      const Tensors dense_gradients = call_program(pullback(*part.program, dense, false), arguments);
-      for (size_t index = 0; index < dense.size(); ++index) contribute(dense[index], dense_gradients[index]);
+      const Tensors dense_gradients =
+          call_program(pullback(*part.program, dense, false), arguments);
+      for (size_t index = 0; index < dense.size(); ++index)
+        contribute(dense[index], dense_gradients[index]);
     }
     return results;
   }
@@ -134,10 +139,12 @@ class Linearization {
   }
 
   // The arguments that program/derivative.h lists, up to the seeds.
-  std::vector<IValue> arguments_of(const Subprogram& part, const Sizes& sizes, const Tensors& inputs) const {
+  std::vector<IValue> arguments_of(const Subprogram& part, const Sizes& sizes,
+                                   const Tensors& inputs) const {
     std::vector<IValue> arguments;
     for (const int source : part.sources) {
-      arguments.push_back(tensor_index_[source] < 0 ? numbers_[source] : inputs[tensor_index_[source]]);
+      arguments.push_back(tensor_index_[source] < 0 ? numbers_[source]
+                                                    : inputs[tensor_index_[source]]);
     }
     SymInt count = 1;
     const DimSet reduced = part.program->reduces() ? reducing_.of_rank(sizes.size()) : DimSet();
@@ -177,7 +184,8 @@ Derivative derive(const Application& application, const TensorFlags& wanted) {
           std::bind_front(&Linearization::forward, linear), linear->constant_outputs(wanted)};
 }
 
-Tensors call_program(const Subprogram& part, c10::ArrayRef<IValue> arguments, const Reducing& reducing) {
+Tensors call_program(const Subprogram& part, c10::ArrayRef<IValue> arguments,
+                     const Reducing& reducing) {
   c10::List<Tensor> tensors;
   c10::impl::GenericList numbers(c10::NumberType::get());
   for (const int source : part.sources) {

@@ -11,7 +11,9 @@ bool wants_gradient(const Tensor& tensor) {
   return tensor.defined() && tensor.requires_grad() && at::GradMode::is_enabled();
 }
 
-bool is_differentiable(const Tensor& tensor) { return autograd::isDifferentiableType(tensor.scalar_type()); }
+bool is_differentiable(const Tensor& tensor) {
+  return autograd::isDifferentiableType(tensor.scalar_type());
+}
 
 class Backward final : public autograd::Node {
  public:
@@ -61,7 +63,10 @@ bool needs_autograd(Arguments arguments) {
 }
 
 History::History(const Definition& definition, Arguments arguments, Tensors written)
-    : definition_(definition), arguments_(arguments), inputs_(tensors_in(arguments)), written_(std::move(written)) {
+    : definition_(definition),
+      arguments_(arguments),
+      inputs_(tensors_in(arguments)),
+      written_(std::move(written)) {
   for (const Tensor& input : inputs_) wanted_.push_back(wants_gradient(input));
   const bool any_wanted = std::ranges::count(wanted_, true);
   for (const Tensor& destination : written_) {
@@ -88,7 +93,8 @@ void History::attach_node(Derivative derivative, const Tensors& results) {
   const auto node = make_node<Backward>(definition_.name, std::move(derivative), inputs_);
   if (!written_.empty()) return void(autograd::rebase_history(results[0], node));
   for (size_t index = 0; index < results.size(); ++index) {
-    const bool constant = !is_differentiable(results[index]) || (!constants.empty() && constants[index]);
+    const bool constant =
+        !is_differentiable(results[index]) || (!constants.empty() && constants[index]);
     autograd::set_history(constant ? Tensor() : results[index], node);
   }
 }
@@ -104,7 +110,8 @@ void History::attach_tangents(const Derivative& derivative, const Tensors& resul
     const Tensor& result = results[index];
     if (!moved[index].defined() || !is_differentiable(result)) continue;
     // Views of a tensor that is written in place share its tangent, so that is written too.
-    const Tensor tangent = has_tangent(result) ? result._fw_grad(0).copy_(moved[index]) : moved[index];
+    const Tensor tangent =
+        has_tangent(result) ? result._fw_grad(0).copy_(moved[index]) : moved[index];
     result._set_fw_grad(tangent, 0, !written_.empty());
   }
 }

@@ -12,8 +12,9 @@ namespace {
 Kernel& kernel_of(Step& step, int architecture) {
   if (step.kernel) return *step.kernel;
   const Launch& launch = step.launch;
-  step.kernel = &Kernel::find(c10::str(launch.program, " ", architecture, " ", launch.threads, " ",
-                                       launch.resident_blocks, " ", launch.wide_index, launch.variant));
+  step.kernel =
+      &Kernel::find(c10::str(launch.program, " ", architecture, " ", launch.threads, " ",
+                             launch.resident_blocks, " ", launch.wide_index, launch.variant));
   return *step.kernel;
 }
 
@@ -28,8 +29,10 @@ class CudaBackend final : public Backend {
     const Gpu& gpu = gpu_at(request.device.index());
     Kernel& kernel = kernel_of(step, gpu.architecture);
     if (!kernel.is_loaded()) kernel.load(gpu, kernel_source(launch), kernel_name(launch));
-    void* stream = c10::impl::getDeviceGuardImpl(at::kCUDA)->getStream(request.device).native_handle();
-    const Grid grid = {unsigned(launch.blocks), unsigned(launch.threads), unsigned(launch.shared_bytes)};
+    void* stream =
+        c10::impl::getDeviceGuardImpl(at::kCUDA)->getStream(request.device).native_handle();
+    const Grid grid = {unsigned(launch.blocks), unsigned(launch.threads),
+                       unsigned(launch.shared_bytes)};
     launch_kernel(gpu, kernel.handle(), grid, stream, request.parameters);
   }
 };
@@ -38,7 +41,8 @@ class CudaBackend final : public Backend {
 // sizes that change at each step, nearly all are found here.
 class RecentPlans {
  public:
-  std::vector<Step>& find(const std::vector<int64_t>& shape, Problem& problem, const Target& target) {
+  std::vector<Step>& find(const std::vector<int64_t>& shape, Problem& problem,
+                          const Target& target) {
     uint64_t hash = 0;
     for (const int64_t word : shape) hash = (hash ^ word) * 0x9e3779b97f4a7c15;
     Entry& entry = entries_[hash >> (64 - kIndexBits)];
@@ -69,6 +73,8 @@ struct Scratch {
   std::mt19937_64 tags{std::random_device{}()};
 };
 
+thread_local std::vector<Operand> spare_operands;
+
 thread_local Backend* meta_backend = nullptr;
 std::atomic<Backend*> cpu_backend = nullptr;
 
@@ -79,7 +85,8 @@ void Backend::solve(Problem problem, c10::Device device) {
   auto& [plans, bindings, parameters, tags] = own;
   const Target gpu = target(device);
   bindings.lift_from(problem);
-  bindings.shape.insert(bindings.shape.end(), {gpu.architecture, gpu.multiprocessors, gpu.l2_bytes, singe_knobs[63]});
+  bindings.shape.insert(bindings.shape.end(),
+                        {gpu.architecture, gpu.multiprocessors, gpu.l2_bytes});
   for (Step& step : plans.find(bindings.shape, problem, gpu)) {
     c10::DataPtr workspace;
     if (step.launch.workspace_bytes > 0 && !device.is_meta()) {
@@ -92,6 +99,8 @@ void Backend::solve(Problem problem, c10::Device device) {
     bindings.bind(step.launch, parameters);
     run(step, {device, parameters.data(), problem, bindings});
   }
+  spare_operands = std::move(problem.operands);
+  spare_operands.clear();
 }
 
 void set_meta_backend(Backend* backend) { meta_backend = backend; }
@@ -117,7 +126,8 @@ Tensor allocate(const Shape& shape, ScalarType dtype, c10::Device device) {
 }
 
 uintptr_t address_of(const Tensor& tensor) {
-  const uintptr_t base = tensor.is_meta() ? 0 : reinterpret_cast<uintptr_t>(tensor.storage().data());
+  const uintptr_t base =
+      tensor.is_meta() ? 0 : reinterpret_cast<uintptr_t>(tensor.storage().data());
   return base + tensor.storage_offset() * tensor.element_size();
 }
 
@@ -137,8 +147,8 @@ View view_of(const Tensor& tensor, int rank) {
   SINGE_REQUIRE(tensor.numel() == 0 || view.address + (last + 1) * element <= view.end,
                 "a tensor of shape ", sizes, " lies outside its storage of ", stored,
                 " bytes, which may have been freed");
-  SINGE_REQUIRE(view.address % element == 0, "expected data aligned to its element size of ", element,
-                " bytes, but it is off by ", view.address % element);
+  SINGE_REQUIRE(view.address % element == 0, "expected data aligned to its element size of ",
+                element, " bytes, but it is off by ", view.address % element);
   return view;
 }
 
@@ -149,7 +159,7 @@ Operand operand_of(const Tensor& tensor, DType dtype, int rank) {
 }
 
 Problem problem_over(const Program& program, c10::IntArrayRef sizes) {
-  Problem problem = {&program, {}, {}};
+  Problem problem = {&program, {}, std::move(spare_operands)};
   for (int dim = sizes.size(); dim-- > 0;) problem.dims.push_back({sizes[dim]});
   problem.operands.reserve(program.inputs.size() + program.outputs.size());
   return problem;

@@ -9,7 +9,8 @@ namespace {
 
 bool is_concrete(const Tensor& tensor) {
   return !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() && tensor.has_storage() &&
-         !tensor.key_set().has_any(c10::python_ks | c10::DispatchKeySet(c10::DispatchKey::Functionalize));
+         !tensor.key_set().has_any(c10::python_ks |
+                                   c10::DispatchKeySet(c10::DispatchKey::Functionalize));
 }
 
 Region region_of(const Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
@@ -25,12 +26,15 @@ Region region_of(const Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef 
 bool may_share_memory(const Tensor& a, const Tensor& b) {
   if (a.is_alias_of(b)) return true;
   // Storages made by DLPack or from NumPy can overlap without being the same.
-  const auto begin = [](const Tensor& t) { return reinterpret_cast<uintptr_t>(t.storage().data()); };
+  const auto begin = [](const Tensor& t) {
+    return reinterpret_cast<uintptr_t>(t.storage().data());
+  };
   return !a.is_meta() && a.device() == b.device() && begin(a) < begin(b) + b.storage().nbytes() &&
          begin(b) < begin(a) + a.storage().nbytes();
 }
 
-bool clashes(const Tensor& out, const Region& written, const Tensor& other, bool same_view_is_safe) {
+bool clashes(const Tensor& out, const Region& written, const Tensor& other,
+             bool same_view_is_safe) {
   if (!is_concrete(other) || other.numel() == 0 || !may_share_memory(out, other)) return false;
   const Region read = region_of(other, other.sizes(), other.strides());
   const bool same_view = same_view_is_safe && other.numel() == out.numel() &&
@@ -45,9 +49,10 @@ bool clashes(const Tensor& out, const Region& written, const Tensor& other, bool
 c10::Device common_device(const TensorRefs& operands, bool host_scalars) {
   std::optional<c10::Device> device;
   for (const Tensor* operand : operands) {
-    SINGE_REQUIRE_AS(Unsupported,
-                     operand->layout() == at::kStrided && !operand->is_quantized() && !operand->is_nested(),
-                     "expected plain strided tensors, but got ", operand->toString());
+    SINGE_REQUIRE_AS(
+        Unsupported,
+        operand->layout() == at::kStrided && !operand->is_quantized() && !operand->is_nested(),
+        "expected plain strided tensors, but got ", operand->toString());
     if (host_scalars && is_host_scalar(*operand)) continue;
     if (!device) device = operand->device();
     SINGE_REQUIRE(operand->device() == *device, "expected all tensors on one device, but got ",
@@ -59,7 +64,8 @@ c10::Device common_device(const TensorRefs& operands, bool host_scalars) {
 void Call::check(const Tensor& out, const Shape& shape, bool resizes, Sources sources) const {
   for (const Tensor* source : sources.tensors) {
     SINGE_REQUIRE(!resizes || !out.is_same(*source), "expected the destination to have shape ",
-                  c10::SymIntArrayRef(shape.sizes), ", since it is also an input, but got ", out.sym_sizes());
+                  c10::SymIntArrayRef(shape.sizes), ", since it is also an input, but got ",
+                  out.sym_sizes());
   }
   const auto sizes = c10::asIntArrayRefSlowOpt(shape.sizes);
   if (!is_concrete(out) || !sizes || c10::multiply_integers(*sizes) == 0) return;

@@ -24,7 +24,8 @@ class Call {
 
   // The tensor that the caller gave for the next result, if any.
   const Tensor* destination() const {
-    return results.size() < destinations_.size() ? &destinations_[results.size()].toTensor() : nullptr;
+    return results.size() < destinations_.size() ? &destinations_[results.size()].toTensor()
+                                                 : nullptr;
   }
 
   // The next result: a new tensor, or the caller's once it is checked.

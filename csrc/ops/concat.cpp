@@ -6,7 +6,9 @@ namespace singe {
 namespace {
 
 // A 1-D empty tensor goes with any shape, as KV caches start from one.
-bool is_placeholder(const Tensor& tensor) { return tensor.dim() == 1 && is_zero(tensor.sym_size(0)); }
+bool is_placeholder(const Tensor& tensor) {
+  return tensor.dim() == 1 && is_zero(tensor.sym_size(0));
+}
 
 struct Joined {
   TensorRefs inputs;
@@ -20,7 +22,8 @@ struct Joined {
       inputs.push_back(&input.toTensor());
     }
     SINGE_REQUIRE_AS(BadValue, !inputs.empty(), "expected at least one tensor, but got none");
-    const auto first = std::ranges::find_if_not(inputs, [](const Tensor* t) { return is_placeholder(*t); });
+    const auto first =
+        std::ranges::find_if_not(inputs, [](const Tensor* t) { return is_placeholder(*t); });
     if (first == inputs.end()) return;
     const c10::SymIntArrayRef model = (*first)->sym_sizes();
     dim = wrap_dim(arguments[1].toInt(), model.size(), "dim");
@@ -29,7 +32,7 @@ struct Joined {
       if (is_placeholder(**input)) continue;
       const c10::SymIntArrayRef own = (*input)->sym_sizes();
       for (size_t d = 0; d < model.size(); ++d) {
-        SINGE_REQUIRE(own.size() == model.size() && (int(d) == dim || holds(own[d].sym_eq(model[d]), __FILE__, __LINE__)),
+        SINGE_REQUIRE(own.size() == model.size() && (int(d) == dim || must_equal(own[d], model[d])),
                       "expected tensors[", input - inputs.begin(), "] to match shape ", model,
                       " except in dim ", dim, ", but got ", own);
       }
@@ -40,15 +43,20 @@ struct Joined {
   ScalarType dtype() const {
     ScalarType type = inputs[0]->scalar_type();
     for (const Tensor* input : inputs) {
-      if (input->scalar_type() != type) type = scalar_type_of(promote(dtype_of(type), dtype_of(input->scalar_type())));
+      if (input->scalar_type() != type)
+        type = scalar_type_of(promote(dtype_of(type), dtype_of(input->scalar_type())));
     }
     return type;
   }
 
   c10::MemoryFormat format() const {
     const c10::MemoryFormat format = inputs[0]->suggest_memory_format();
-    const auto agrees = [&](const Tensor* input) { return input->suggest_memory_format() == format; };
-    return format == c10::MemoryFormat::Contiguous || std::ranges::all_of(inputs, agrees) ? format : c10::MemoryFormat::Contiguous;
+    const auto agrees = [&](const Tensor* input) {
+      return input->suggest_memory_format() == format;
+    };
+    return format == c10::MemoryFormat::Contiguous || std::ranges::all_of(inputs, agrees)
+               ? format
+               : c10::MemoryFormat::Contiguous;
   }
 };
 
@@ -94,11 +102,13 @@ void concat(Call& call) {
   const c10::Device device = common_device(joined.inputs);
   ScalarType type = joined.dtype();
   if (const Tensor* out = call.destination()) {
-    SINGE_REQUIRE_AS(BadType, c10::canCast(type, out->scalar_type()), "the result is ", name_of(type),
-                     ", which can't be cast to the dtype of out, ", name_of(out->scalar_type()));
+    SINGE_REQUIRE_AS(BadType, c10::canCast(type, out->scalar_type()), "the result is ",
+                     name_of(type), ", which can't be cast to the dtype of out, ",
+                     name_of(out->scalar_type()));
     type = out->scalar_type();
   }
-  const Tensor out = call.result(dense_shape(joined.sizes, joined.format()), type, device, {joined.inputs});
+  const Tensor out =
+      call.result(dense_shape(joined.sizes, joined.format()), type, device, {joined.inputs});
 
   if (Backend* backend = backend_for(device)) {
     c10::SmallVector<ScalarType, 4> done;
@@ -118,16 +128,19 @@ Derivative derive_concat(Arguments arguments, const TensorFlags&) {
   const Joined joined(arguments);
   std::vector<std::pair<std::optional<SymInt>, ScalarType>> pieces;
   for (const Tensor* input : joined.inputs) {
-    pieces.emplace_back(is_placeholder(*input) ? std::nullopt : std::optional(input->sym_size(joined.dim)),
-                        input->scalar_type());
+    pieces.emplace_back(
+        is_placeholder(*input) ? std::nullopt : std::optional(input->sym_size(joined.dim)),
+        input->scalar_type());
   }
-  const auto backward = [pieces, dim = joined.dim](const Tensors&, const Tensors& gradients, const TensorFlags& wanted) {
+  const auto backward = [pieces, dim = joined.dim](const Tensors&, const Tensors& gradients,
+                                                   const TensorFlags& wanted) {
     Tensors results;
     SymInt start = 0;
     for (const auto& [extent, dtype] : pieces) {
       Tensor piece;
       if (wanted[results.size()]) {
-        piece = extent ? gradients[0].narrow_symint(dim, start, *extent) : gradients[0].new_zeros({0});
+        piece =
+            extent ? gradients[0].narrow_symint(dim, start, *extent) : gradients[0].new_zeros({0});
         if (piece.scalar_type() != dtype) piece = call_op("cast", {piece, dtype})[0];
       }
       results.push_back(piece);
@@ -137,7 +150,8 @@ Derivative derive_concat(Arguments arguments, const TensorFlags&) {
   };
   const auto forward = [dim = arguments[1]](const Tensors& inputs, Tensors tangents) {
     for (size_t index = 0; index < inputs.size(); ++index) {
-      if (!tangents[index].defined()) tangents[index] = inputs[index].new_zeros({}).expand_as(inputs[index]);
+      if (!tangents[index].defined())
+        tangents[index] = inputs[index].new_zeros({}).expand_as(inputs[index]);
     }
     return call_op("concat", {tangents, dim});
   };
@@ -147,7 +161,8 @@ Derivative derive_concat(Arguments arguments, const TensorFlags&) {
 }  // namespace
 
 void define_concat(Registry& registry) {
-  registry.define_with_out({"concat", "", "Tensor[] tensors, int dim=0", "Tensor", concat, derive_concat});
+  registry.define_with_out(
+      {"concat", "", "Tensor[] tensors, int dim=0", "Tensor", concat, derive_concat});
 }
 
 }  // namespace singe

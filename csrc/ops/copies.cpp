@@ -45,24 +45,27 @@ void transpose(Call& call) {
 }
 
 Derivative derive_transpose(Arguments arguments, const TensorFlags&) {
-  return linear_derivative("transpose", arguments, [a = arguments[1], b = arguments[2]](const Tensor& gradient) {
-    return call_op("transpose", {gradient, a, b})[0];
-  });
+  return linear_derivative("transpose", arguments,
+                           [a = arguments[1], b = arguments[2]](const Tensor& gradient) {
+                             return call_op("transpose", {gradient, a, b})[0];
+                           });
 }
 
 void slice(Call& call) {
   const Tensor& x = call.tensor(0);
   const c10::SymIntArrayRef whole = x.sym_sizes();
-  const std::vector<SymInt> starts = call.arguments[1].toSymIntVector(), sizes = call.arguments[2].toSymIntVector();
-  SINGE_REQUIRE(starts.size() == whole.size() && sizes.size() == whole.size(), "expected ", whole.size(),
-                " starts and sizes for x of shape ", whole, ", but got ",
+  const std::vector<SymInt> starts = call.arguments[1].toSymIntVector(),
+                            sizes = call.arguments[2].toSymIntVector();
+  SINGE_REQUIRE(starts.size() == whole.size() && sizes.size() == whole.size(), "expected ",
+                whole.size(), " starts and sizes for x of shape ", whole, ", but got ",
                 starts.size(), " and ", sizes.size());
   SymInt offset = x.sym_storage_offset();
   for (size_t dim = 0; dim < whole.size(); ++dim) {
     const SymInt &start = starts[dim], &size = sizes[dim];
-    SINGE_REQUIRE(start.sym_ge(0).sym_and(size.sym_ge(0)).sym_and(size.sym_le(whole[dim] - start.max(0))),
-                  "expected a box inside x, but got start ", start, " and size ", size, " in dim ",
-                  dim, " of size ", whole[dim]);
+    SINGE_REQUIRE(
+        start.sym_ge(0).sym_and(size.sym_ge(0)).sym_and(size.sym_le(whole[dim] - start.max(0))),
+        "expected a box inside x, but got start ", start, " and size ", size, " in dim ", dim,
+        " of size ", whole[dim]);
     offset += start * x.sym_stride(dim);
   }
   materialize(call, x.as_strided_symint(sizes, x.sym_strides(), offset));
@@ -70,9 +73,11 @@ void slice(Call& call) {
 
 Derivative derive_slice(Arguments arguments, const TensorFlags&) {
   const Tensor& x = arguments[0].toTensor();
-  const std::vector<SymInt> starts = arguments[1].toSymIntVector(), sizes = arguments[2].toSymIntVector();
+  const std::vector<SymInt> starts = arguments[1].toSymIntVector(),
+                            sizes = arguments[2].toSymIntVector();
   std::vector<SymInt> pad;
-  for (int dim = x.dim(); dim-- > 0;) pad.insert(pad.end(), {starts[dim], x.sym_size(dim) - starts[dim] - sizes[dim]});
+  for (int dim = x.dim(); dim-- > 0;)
+    pad.insert(pad.end(), {starts[dim], x.sym_size(dim) - starts[dim] - sizes[dim]});
   return linear_derivative("slice", arguments, [pad](const Tensor& gradient) {
     return call_op("pad", {gradient, c10::SymIntArrayRef(pad), "constant", IValue()})[0];
   });
@@ -83,7 +88,8 @@ Problem describe_repeat(const Tensor& x, const Tensor& out, int64_t repeats) {
   const Program& program = copy_program(x.scalar_type(), x.scalar_type());
   Problem problem = problem_over(program, {x.size(0), x.size(1), repeats, x.size(2), x.size(3)});
   for (const Tensor* tensor : {&x, &out}) {
-    Dims& strides = problem.operands.emplace_back(operand_of(*tensor, program.inputs[0].dtype, 4)).view.strides;
+    Dims& strides =
+        problem.operands.emplace_back(operand_of(*tensor, program.inputs[0].dtype, 4)).view.strides;
     const int64_t head = strides[2];
     strides.push_back(strides[3]);
     strides[3] = tensor == &x ? head : head * repeats;
@@ -99,7 +105,8 @@ void repeat_kv(Call& call) {
   SINGE_REQUIRE(repeats.sym_ge(1), "expected n_rep of at least 1, but got ", repeats);
   Sizes sizes(x.sym_sizes());
   sizes[1] = checked_product(sizes[1], repeats);
-  const Tensor out = call.result(dense_shape(std::move(sizes)), x.scalar_type(), common_device({&x}), {{&x}});
+  const Tensor out =
+      call.result(dense_shape(std::move(sizes)), x.scalar_type(), common_device({&x}), {{&x}});
   produce(
       out, [&] { return describe_repeat(x, out, repeats.expect_int()); },
       [&] { return x.unsqueeze(2).expand_symint({-1, -1, repeats, -1, -1}).flatten(1, 2); });
@@ -118,12 +125,13 @@ void pack_downsample_2d(Call& call) {
   const SymInt factor = call.arguments[1].toSymInt();
   require_rank(x, 2, "[rows, cols]");
   SINGE_REQUIRE(factor.sym_ge(1), "expected a factor of at least 1, but got ", factor);
-  SINGE_REQUIRE((x.sym_size(0) % factor).sym_eq(0), "expected a factor that divides the ", x.sym_size(0),
-                " rows of x, but got ", factor);
+  SINGE_REQUIRE((x.sym_size(0) % factor).sym_eq(0), "expected a factor that divides the ",
+                x.sym_size(0), " rows of x, but got ", factor);
   const SymInt rows = x.sym_size(0) / factor;
   const Shape shape = dense_shape({rows, checked_product(x.sym_size(1), factor)});
   const Tensor out = call.result(shape, x.scalar_type(), common_device({&x}), {{&x}});
-  copy_into(out.unflatten_symint(1, {factor, x.sym_size(1)}), x.unflatten_symint(0, {rows, factor}));
+  copy_into(out.unflatten_symint(1, {factor, x.sym_size(1)}),
+            x.unflatten_symint(0, {rows, factor}));
 }
 
 Derivative derive_pack(Arguments arguments, const TensorFlags&) {
@@ -135,10 +143,12 @@ Derivative derive_pack(Arguments arguments, const TensorFlags&) {
 
 void copy(Call& call) {
   const Tensor &dst = call.tensor(0), &src = call.tensor(1);
-  SINGE_REQUIRE(at::is_expandable_to(src.sym_sizes(), dst.sym_sizes()), "expected src to broadcast to the shape ",
-                dst.sym_sizes(), " of dst, but got ", src.sym_sizes());
+  SINGE_REQUIRE(at::is_expandable_to(src.sym_sizes(), dst.sym_sizes()),
+                "expected src to broadcast to the shape ", dst.sym_sizes(), " of dst, but got ",
+                src.sym_sizes());
   const c10::Device device = is_host_scalar(src) ? dst.device() : common_device({&dst, &src});
-  copy_into(call.result({Sizes(dst.sym_sizes()), {}}, dst.scalar_type(), device, {{&src}, true}), src);
+  copy_into(call.result({Sizes(dst.sym_sizes()), {}}, dst.scalar_type(), device, {{&src}, true}),
+            src);
 }
 
 Derivative derive_copy(Arguments arguments, const TensorFlags&) {
@@ -148,15 +158,18 @@ Derivative derive_copy(Arguments arguments, const TensorFlags&) {
     const Tensor& gradient = gradients[0];
     Tensors results = {wanted[0] ? at::zeros_like(gradient) : Tensor(), {}};
     if (wanted[1] && same_sizes(sizes, gradient.sym_sizes())) {
-      results[1] = dtype == gradient.scalar_type() ? gradient : call_op("cast", {gradient, dtype})[0];
+      results[1] =
+          dtype == gradient.scalar_type() ? gradient : call_op("cast", {gradient, dtype})[0];
     } else if (wanted[1]) {
-      results[1] = sum_over(gradient, repeated_dims(sizes, gradient.sym_sizes()), dtype).view_symint(sizes);
+      results[1] =
+          sum_over(gradient, repeated_dims(sizes, gradient.sym_sizes()), dtype).view_symint(sizes);
     }
     return results;
   };
   const auto forward = [](const Tensors& inputs, const Tensors& tangents) -> Tensors {
     if (!tangents[1].defined()) return {at::zeros_like(inputs[0])};
-    return call_op("cast", {tangents[1].to(inputs[0].device()).expand_as(inputs[0]), inputs[0].scalar_type()});
+    return call_op(
+        "cast", {tangents[1].to(inputs[0].device()).expand_as(inputs[0]), inputs[0].scalar_type()});
   };
   return {{}, backward, forward};
 }
@@ -173,7 +186,9 @@ void define_copies(Registry& registry) {
   define("pack_downsample_2d", ", SymInt factor", pack_downsample_2d, derive_pack);
   define(
       "permute", ", int[] dims",
-      [](Call& call) { materialize(call, call.tensor(0).permute(permutation(call.tensor(0), call.arguments[1]))); },
+      [](Call& call) {
+        materialize(call, call.tensor(0).permute(permutation(call.tensor(0), call.arguments[1])));
+      },
       derive_permute);
   define(
       "materialize", "", [](Call& call) { materialize(call, call.tensor(0)); },
@@ -181,7 +196,8 @@ void define_copies(Registry& registry) {
         return linear_derivative("materialize", arguments, std::identity());
       });
   registry.define({"copy_", "", "Tensor(a!) dst, Tensor src", "Tensor(a!)", copy, derive_copy,
-                   [](Arguments arguments) { return Tensors{arguments[1].toTensor()}; }, Writes::kGiven});
+                   [](Arguments arguments) { return Tensors{arguments[1].toTensor()}; },
+                   Writes::kGiven});
 }
 
 }  // namespace singe

@@ -12,7 +12,9 @@ using torch::jit::Stack;
 // The stack of one call, seen through its op's schema.
 struct Frame {
   Frame(const Definition& definition, const c10::OperatorHandle& op, Stack& stack)
-      : schema(op.schema()), stack(stack), arguments(torch::jit::last(stack, schema.arguments().size())) {
+      : schema(op.schema()),
+        stack(stack),
+        arguments(torch::jit::last(stack, schema.arguments().size())) {
     if (definition.writes == Writes::kOut) {
       destinations = arguments.slice(arguments.size() - 1);
       arguments = arguments.slice(0, arguments.size() - 1);
@@ -42,7 +44,8 @@ struct Frame {
   Arguments arguments, destinations;
 };
 
-void run(const Definition& definition, const c10::OperatorHandle& op, c10::DispatchKeySet, Stack& stack) {
+void run(const Definition& definition, const c10::OperatorHandle& op, c10::DispatchKeySet,
+         Stack& stack) {
   Frame frame(definition, op, stack);
   Call call(frame.arguments, frame.destinations, definition.writes == Writes::kOut);
   with_errors_named(definition.name, [&] { definition.run(call); });
@@ -112,7 +115,8 @@ class StageKernel final : public c10::OperatorKernel {
 };
 
 std::string full_name(const Definition& definition) {
-  return definition.overload.empty() ? definition.name : definition.name + "." + definition.overload;
+  return definition.overload.empty() ? definition.name
+                                     : definition.name + "." + definition.overload;
 }
 
 }  // namespace
@@ -123,7 +127,8 @@ void Registry::define(Definition definition) {
   library_.def(schema.c_str(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
   const auto shared = std::make_shared<const Definition>(std::move(definition));
   const auto implement = [&](DispatchKey key, Stage stage) {
-    auto kernel = torch::CppFunction::makeFromBoxedFunctor(std::make_unique<StageKernel>(stage, shared));
+    auto kernel =
+        torch::CppFunction::makeFromBoxedFunctor(std::make_unique<StageKernel>(stage, shared));
     library_.impl(name.c_str(), torch::dispatch(key, std::move(kernel)));
   };
   implement(DispatchKey::CompositeExplicitAutograd, run);
@@ -169,7 +174,9 @@ Tensors tensors_in(Arguments values) {
 }
 
 void raise_named(std::string_view op) {
-  const auto named = [&](const std::exception& error) { return c10::str("singe::", op, ": ", error.what()); };
+  const auto named = [&](const std::exception& error) {
+    return c10::str("singe::", op, ": ", error.what());
+  };
   try {
     throw;
   } catch (const BadIndex& error) {

@@ -47,7 +47,11 @@ ScalarType movable_as(ScalarType type) {
   const size_t size = c10::elementSize(type);
   const bool is_common = type == at::kBool || (size > 1 && at::isFloatingType(type)) ||
                          type == at::kComplexFloat || type == at::kComplexDouble;
-  return is_common ? type : size == 1 ? at::kChar : size == 2 ? at::kShort : size == 4 ? at::kInt : at::kLong;
+  return is_common   ? type
+         : size == 1 ? at::kChar
+         : size == 2 ? at::kShort
+         : size == 4 ? at::kInt
+                     : at::kLong;
 }
 
 ProgramInput input_of(const IValue& operand) {
@@ -83,7 +87,8 @@ void require_fits(const at::Scalar& number, ScalarType type, const char* argumen
   } catch (const Refusal&) {
     throw;
   } catch (const std::exception&) {
-    refuse<Refusal>(argument, " cannot be converted to ", name_of(type), " without overflow: ", IValue(number));
+    refuse<Refusal>(argument, " cannot be converted to ", name_of(type),
+                    " without overflow: ", IValue(number));
   }
 }
 

@@ -38,21 +38,26 @@ Prepare plainly(std::string_view name) {
 }
 
 Prepare with_alpha(std::string_view name) {
-  return [unscaled = plainly(name), scaled = plainly(std::string(name) + "_scaled")](Arguments arguments) {
+  return [unscaled = plainly(name),
+          scaled = plainly(std::string(name) + "_scaled")](Arguments arguments) {
     const IValue& alpha = arguments[2];
     const Application plain = unscaled(arguments);
     if (alpha.isInt() && alpha.toInt() == 1) return plain;
     const ScalarType type = result_type(plain);
-    SINGE_REQUIRE_AS(Unsupported, !at::isComplexType(type), "expected alpha 1 for complex operands, but got ", alpha);
+    SINGE_REQUIRE_AS(Unsupported, !at::isComplexType(type),
+                     "expected alpha 1 for complex operands, but got ", alpha);
     const ScalarType given = alpha.toScalar().type();
-    const bool fits = type == at::kBool ? at::isIntegralType(given, true) : given != at::kBool && c10::canCast(given, type);
-    SINGE_REQUIRE(fits, "expected an alpha of the operands' kind for ", name_of(type), ", but got ", alpha);
+    const bool fits = type == at::kBool ? at::isIntegralType(given, true)
+                                        : given != at::kBool && c10::canCast(given, type);
+    SINGE_REQUIRE(fits, "expected an alpha of the operands' kind for ", name_of(type), ", but got ",
+                  alpha);
     return scaled(arguments);
   };
 }
 
 Application divide(Arguments arguments) {
-  static const Prepare exact = plainly("div"), trunc = plainly("div_trunc"), floor = plainly("div_floor");
+  static const Prepare exact = plainly("div"), trunc = plainly("div_trunc"),
+                       floor = plainly("div_floor");
   if (arguments[2].isNone()) return exact(arguments);
   const std::string& mode = arguments[2].toStringRef();
   SINGE_REQUIRE(mode == "trunc" || mode == "floor",
@@ -64,8 +69,9 @@ Application power(Arguments arguments) {
   static const Prepare prepare = plainly("pow");
   const Application application = prepare(arguments);
   const IValue& exponent = arguments[1];
-  SINGE_REQUIRE(!exponent.isInt() || exponent.toInt() >= 0 || at::isFloatingType(result_type(application)),
-                "expected an exponent of at least 0 for integers, but got ", exponent);
+  SINGE_REQUIRE(
+      !exponent.isInt() || exponent.toInt() >= 0 || at::isFloatingType(result_type(application)),
+      "expected an exponent of at least 0 for integers, but got ", exponent);
   return application;
 }
 
@@ -85,7 +91,9 @@ Application clamp(Arguments arguments) {
   const Application application = max.isNone()   ? applying(at_least, {&x, &min})
                                   : min.isNone() ? applying(at_most, {&x, &max})
                                                  : applying(both, {&x, &min, &max});
-  return at::isFloatingType(result_type(application)) ? application : with_fitting_numbers(application, "a bound");
+  return at::isFloatingType(result_type(application))
+             ? application
+             : with_fitting_numbers(application, "a bound");
 }
 
 Application where(Arguments arguments) {
@@ -96,10 +104,12 @@ Application where(Arguments arguments) {
 Application masked_fill(Arguments arguments) {
   static const Prepare prepare = plainly("masked_fill");
   const ScalarType mask = arguments[1].toTensor().scalar_type();
-  SINGE_REQUIRE(mask == at::kBool || mask == at::kByte, "expected a mask of bool or uint8, but got ", name_of(mask));
+  SINGE_REQUIRE(mask == at::kBool || mask == at::kByte,
+                "expected a mask of bool or uint8, but got ", name_of(mask));
   if (arguments[2].isTensor()) {
     const Tensor& value = arguments[2].toTensor();
-    SINGE_REQUIRE(value.dim() == 0, "expected a 0-d tensor for value, but got shape ", value.sym_sizes());
+    SINGE_REQUIRE(value.dim() == 0, "expected a 0-d tensor for value, but got shape ",
+                  value.sym_sizes());
   }
   Application application = with_fitting_numbers(prepare(arguments), "value");
   application.strides = Strides::kContiguous;
@@ -108,10 +118,14 @@ Application masked_fill(Arguments arguments) {
 
 Application cast(Arguments arguments) {
   const DType from = dtype_of(arguments[0].toTensor().scalar_type());
-  return {&conversion(from, dtype_of(arguments[1].toScalarType())), {&arguments[0]}, {}, Strides::kLikeInput};
+  return {&conversion(from, dtype_of(arguments[1].toScalarType())),
+          {&arguments[0]},
+          {},
+          Strides::kLikeInput};
 }
 
-Prepare gated(std::string_view name) {
+// Ops that torch lacks give contiguous results.
+Prepare contiguously(std::string_view name) {
   return [prepare = plainly(name)](Arguments arguments) {
     Application application = prepare(arguments);
     application.strides = Strides::kContiguous;
@@ -120,20 +134,21 @@ Prepare gated(std::string_view name) {
 }
 
 Application geglu(Arguments arguments) {
-  static const Prepare exact = gated("geglu"), tanh = gated("geglu_tanh");
+  static const Prepare exact = contiguously("geglu"), tanh = contiguously("geglu_tanh");
   const std::string& approximate = arguments[2].toStringRef();
   SINGE_REQUIRE(approximate == "none" || approximate == "tanh",
                 "expected approximate 'none' or 'tanh', but got '", approximate, "'");
   return approximate == "tanh" ? tanh(arguments) : exact(arguments);
 }
 
-Definition definition_of(std::string name, std::string overload, std::string parameters, Prepare prepare) {
+Definition definition_of(std::string name, std::string overload, std::string parameters,
+                         Prepare prepare) {
   const auto run_it = [prepare](Call& call) {
     Application application = prepare(call.arguments);
     if (const Tensor* out = call.destination()) {
       SINGE_REQUIRE(c10::canCast(result_type(application), out->scalar_type()), "the result is ",
-                    name_of(result_type(application)), ", which can't be cast to the dtype of out, ",
-                    name_of(out->scalar_type()));
+                    name_of(result_type(application)),
+                    ", which can't be cast to the dtype of out, ", name_of(out->scalar_type()));
       application.program = &converted(*application.program, dtype_of(out->scalar_type()));
     }
     run(call, application);
@@ -147,8 +162,8 @@ Definition definition_of(std::string name, std::string overload, std::string par
 // An overload for each way that `operands` can be tensors and numbers, named after their kinds.
 // Python tries them in this order, so the one of all tensors comes first.
 void define_overloads(Registry& registry, const std::string& name, const Prepare& prepare,
-                      const std::vector<std::string>& operands = {"a", "b"}, const std::string& before = "",
-                      const std::string& after = "") {
+                      const std::vector<std::string>& operands = {"a", "b"},
+                      const std::string& before = "", const std::string& after = "") {
   const int all_numbers = (1 << operands.size()) - 1;
   for (int numbers = 0; numbers < all_numbers + !before.empty(); ++numbers) {
     std::vector<std::string> kinds, parameters;
@@ -176,10 +191,26 @@ void define_masked_fill(Registry& registry, const std::string& overload, const s
 }  // namespace
 
 void define_elementwise(Registry& registry) {
-  for (const char* name :
-       {"mul", "hypot", "atan2", "logaddexp", "xlogy", "maximum", "minimum", "fmod", "remainder",
-        "squared_difference", "eq", "ne", "lt", "le", "gt", "ge", "bitwise_and", "bitwise_or",
-        "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"}) {
+  for (const char* name : {"mul",
+                           "hypot",
+                           "atan2",
+                           "logaddexp",
+                           "xlogy",
+                           "maximum",
+                           "minimum",
+                           "fmod",
+                           "remainder",
+                           "eq",
+                           "ne",
+                           "lt",
+                           "le",
+                           "gt",
+                           "ge",
+                           "bitwise_and",
+                           "bitwise_or",
+                           "bitwise_xor",
+                           "bitwise_left_shift",
+                           "bitwise_right_shift"}) {
     define_overloads(registry, name, plainly(name));
   }
   for (const char* name : {"add", "sub"}) {
@@ -188,10 +219,12 @@ void define_elementwise(Registry& registry) {
   define_overloads(registry, "div", divide, {"a", "b"}, "", ", *, str? rounding_mode=None");
   define_overloads(registry, "pow", power);
   define_overloads(registry, "modulo", plainly("remainder"));
-  define_overloads(registry, "fma", plainly("fma"), {"a", "b", "c"});
+  define_overloads(registry, "squared_difference", contiguously("squared_difference"));
+  define_overloads(registry, "fma", contiguously("fma"), {"a", "b", "c"});
   define_overloads(registry, "where", where, {"a", "b"}, "Tensor cond, ");
 
-  const auto define = [&](const char* name, const char* overload, const char* parameters, Prepare prepare) {
+  const auto define = [&](const char* name, const char* overload, const char* parameters,
+                          Prepare prepare) {
     registry.define_with_out(definition_of(name, overload, parameters, std::move(prepare)));
   };
   define("lerp", "", "Tensor a, Tensor b, Tensor weight", plainly("lerp"));
@@ -201,7 +234,7 @@ void define_elementwise(Registry& registry) {
   define("clamp", "Tensor_Scalar", "Tensor x, Tensor min, Scalar max", clamp);
   define("clamp", "Scalar_Tensor", "Tensor x, Scalar min, Tensor max", clamp);
   define("cast", "", "Tensor x, ScalarType dtype", cast);
-  define("swiglu", "", "Tensor gate, Tensor up", gated("swiglu"));
+  define("swiglu", "", "Tensor gate, Tensor up", contiguously("swiglu"));
   define("geglu", "", "Tensor gate, Tensor up, str approximate=\"tanh\"", geglu);
   define_masked_fill(registry, "", "Scalar");
   define_masked_fill(registry, "Tensor", "Tensor");

@@ -25,15 +25,17 @@ struct Emulator final : Backend {
   void run(Step& step, const Request& request) override {
     const Launch& launch = step.launch;
     const std::vector<uint64_t>& values = request.bindings.values;
-    std::vector<uintptr_t> bounds = {values[kRendezvousSlot], values[kRendezvousSlot] + launch.workspace_bytes};
+    std::vector<uintptr_t> bounds = {values[kRendezvousSlot],
+                                     values[kRendezvousSlot] + launch.workspace_bytes};
     for (const Operand& operand : request.problem.operands) {
       for (const View& view : operand.views()) {
         bounds.insert(bounds.end(), {values[view.slot] + view.address, values[view.slot + 1]});
       }
     }
     const std::string source = kernel_source(launch);
-    const EmulatedLaunch emulated = {source.c_str(),      request.parameters, launch.blocks,
-                                     launch.shared_bytes, bounds.data(),      std::ssize(bounds) / 2};
+    const EmulatedLaunch emulated = {source.c_str(), request.parameters,
+                                     launch.blocks,  launch.shared_bytes,
+                                     bounds.data(),  std::ssize(bounds) / 2};
     char message[4096];
     SINGE_REQUIRE(emulate(&emulated, message, sizeof message), message, "\nin ", launch.variant);
   }

@@ -38,8 +38,8 @@ template <class Error, class... Parts>
 // A dim that may count from the end. A 0-d tensor has the dims of a 1-d one, as in torch.
 inline int wrap_dim(int64_t dim, int64_t rank, const char* argument) {
   rank = std::max<int64_t>(rank, 1);
-  SINGE_REQUIRE_AS(BadIndex, -rank <= dim && dim < rank, "expected ", argument, " in [", -rank, ", ",
-                   rank - 1, "], but got ", dim);
+  SINGE_REQUIRE_AS(BadIndex, -rank <= dim && dim < rank, "expected ", argument, " in [", -rank,
+                   ", ", rank - 1, "], but got ", dim);
   return dim < 0 ? dim + rank : dim;
 }
 

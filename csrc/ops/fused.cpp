@@ -10,7 +10,8 @@ namespace {
 Application prepare(const IValue& text, Arguments rest) {
   const Program& program = parse_program(text.toStringRef());
   const Arguments tensors = rest[0].toListRef(), numbers = rest[1].toListRef();
-  const size_t number_count = std::ranges::count_if(program.inputs, is_given_a_number, &ProgramInput::kind);
+  const size_t number_count =
+      std::ranges::count_if(program.inputs, is_given_a_number, &ProgramInput::kind);
   const size_t tensor_count = program.inputs.size() - number_count;
   SINGE_REQUIRE(tensors.size() == tensor_count && numbers.size() == number_count, "expected ",
                 tensor_count, " tensors and ", number_count, " numbers for this program, but got ",
@@ -34,24 +35,33 @@ Application prepare(const IValue& text, Arguments rest) {
 
 Application prepare_updating(Arguments arguments) {
   const Application application = prepare(arguments[0], arguments.slice(2));
-  const size_t outputs = application.program->outputs.size(), updated = arguments[1].toListRef().size();
-  SINGE_REQUIRE(updated <= outputs, "expected at most ", outputs, " tensors to update, but got ", updated);
+  const size_t outputs = application.program->outputs.size(),
+               updated = arguments[1].toListRef().size();
+  SINGE_REQUIRE(updated <= outputs, "expected at most ", outputs, " tensors to update, but got ",
+                updated);
   return application;
 }
 
 }  // namespace
 
 void define_fused(Registry& registry) {
-  const std::string operands = "Tensor[] tensors, Scalar[] numbers, int[]? dim=None, bool keepdim=False";
+  const std::string operands =
+      "Tensor[] tensors, Scalar[] numbers, int[]? dim=None, bool keepdim=False";
   registry.define({
-      "fused", "", "str program, " + operands, "Tensor[]",
+      "fused",
+      "",
+      "str program, " + operands,
+      "Tensor[]",
       [](Call& call) { run(call, prepare(call.arguments[0], call.arguments.slice(1))); },
       [](Arguments arguments, const TensorFlags& wanted) {
         return derive(prepare(arguments[0], arguments.slice(1)), wanted);
       },
   });
   registry.define({
-      "fused_", "", "str program, Tensor(a!)[] updated, " + operands, "Tensor[]",
+      "fused_",
+      "",
+      "str program, Tensor(a!)[] updated, " + operands,
+      "Tensor[]",
       [](Call& call) { run(call, prepare_updating(call.arguments)); },
       nullptr,
       [](Arguments arguments) {

@@ -23,13 +23,15 @@ bool only_moves_bits(const Program& program) {
   return !program.reduces() && std::ranges::all_of(program.nodes, [&](const Node& node) {
     const bool of_number = node.op == Op::cast && program.nodes[node.args[0]].op == Op::input &&
                            program.inputs[program.nodes[node.args[0]].payload].kind == Kind::number;
-    return of_number || node.op == Op::input || node.op == Op::where || !is_in(node.dtype, kDifferentiable);
+    return of_number || node.op == Op::input || node.op == Op::where ||
+           !is_in(node.dtype, kDifferentiable);
   });
 }
 
 IValue describe(const Launch& launch) {
   const Program& program = *launch.program;
-  const bool sums = program.reduces() || program.row_steps > 0 || launch.variant.find("Folded") != std::string::npos;
+  const bool sums = program.reduces() || program.row_steps > 0 ||
+                    launch.variant.find("Folded") != std::string::npos;
   const DType accumulator = computed(program.nodes[program.outputs[0].node].dtype);
   c10::impl::GenericDict fields(c10::StringType::get(), c10::AnyType::get());
   for (const auto& [name, value] : std::initializer_list<std::pair<const char*, IValue>>{
@@ -73,11 +75,13 @@ void end_plan(const c10::OperatorHandle&, torch::jit::Stack* stack) {
 }
 
 void check_program(const c10::OperatorHandle&, torch::jit::Stack* stack) {
-  with_errors_named("fused", [&] { stack->back() = parse_program(stack->back().toStringRef()).text; });
+  with_errors_named("fused",
+                    [&] { stack->back() = parse_program(stack->back().toStringRef()).text; });
 }
 
 void count_kernels(const c10::OperatorHandle&, torch::jit::Stack* stack) {
-  torch::jit::push(*stack, kernel_counts().compiled.load(), kernel_counts().loaded_from_disk.load());
+  torch::jit::push(*stack, kernel_counts().compiled.load(),
+                   kernel_counts().loaded_from_disk.load());
 }
 
 template <auto kFunction>
@@ -88,7 +92,8 @@ void define_private(torch::Library& library, const char* schema) {
 }  // namespace
 
 TORCH_LIBRARY(_singe, library) {
-  define_private<begin_plan>(library, "begin_plan(int architecture, int multiprocessors, int l2_bytes) -> ()");
+  define_private<begin_plan>(
+      library, "begin_plan(int architecture, int multiprocessors, int l2_bytes) -> ()");
   define_private<end_plan>(library, "end_plan(bool compile) -> Dict(str, Any)[]");
   define_private<check_program>(library, "check_program(str text) -> str");
   define_private<count_kernels>(library, "kernel_counts() -> (int, int)");

@@ -33,7 +33,8 @@ void build_add_rms_norm(Builder& builder, Values x) {
 void build_softmax(Builder& builder, Values x) {
   constexpr double kHidden = -std::numeric_limits<double>::infinity();
   Value score = widened(x[0]) * x[1];
-  if (x.size() % 3 == 0) score = is_in(x[2].dtype, kFloat) ? score + widened(x[2]) : where(x[2], kHidden, score);
+  if (x.size() % 3 == 0)
+    score = is_in(x[2].dtype, kFloat) ? score + widened(x[2]) : where(x[2], kHidden, score);
   if (x.size() >= 5) {
     const Values causal = x.last(3);
     score = where(causal[0] > causal[1] + causal[2], kHidden, score);
@@ -46,8 +47,9 @@ void build_softmax(Builder& builder, Values x) {
 }
 
 void require_floats(const Tensor& tensor, const char* argument) {
-  SINGE_REQUIRE_AS(Unsupported, is_in(dtype_of(tensor.scalar_type()), kFloat), "expected a floating-point ",
-                   argument, ", but got ", name_of(tensor.scalar_type()));
+  SINGE_REQUIRE_AS(Unsupported, is_in(dtype_of(tensor.scalar_type()), kFloat),
+                   "expected a floating-point ", argument, ", but got ",
+                   name_of(tensor.scalar_type()));
 }
 
 // `options` is `weight, eps, weight_offset`.
@@ -90,12 +92,14 @@ Application masked_softmax(Arguments arguments, Recipe& recipe) {
     const Tensor& mask = *tensors.emplace_back(&arguments[1].toTensor());
     const DType dtype = dtype_of(mask.scalar_type());
     SINGE_REQUIRE(is_in(dtype, kBool | kFloat) || dtype == DType::U8,
-                  "expected a mask of bool, uint8 or floats, but got ", name_of(mask.scalar_type()));
+                  "expected a mask of bool, uint8 or floats, but got ",
+                  name_of(mask.scalar_type()));
     recipe.add(arguments[1]);
   }
   if (arguments[3].toBool()) {
     const Sizes sizes = broadcast_sizes(tensors);
-    SINGE_REQUIRE(sizes.size() >= 2, "expected x of shape [..., queries, keys] for causal, but got ", x.sym_sizes());
+    SINGE_REQUIRE(sizes.size() >= 2,
+                  "expected x of shape [..., queries, keys] for causal, but got ", x.sym_sizes());
     recipe.add_position(-1);
     recipe.add_position(-2);
     recipe.add_number(sizes.back() - sizes[sizes.size() - 2]);
@@ -105,7 +109,10 @@ Application masked_softmax(Arguments arguments, Recipe& recipe) {
 
 template <Application (*kPrepare)(Arguments, Recipe&)>
 Definition definition_of(const char* name, std::string parameters, const char* returns = "Tensor") {
-  return {name, "", std::move(parameters), returns,
+  return {name,
+          "",
+          std::move(parameters),
+          returns,
           [](Call& call) {
             Recipe recipe;
             run(call, kPrepare(call.arguments, recipe));
@@ -121,7 +128,8 @@ Definition definition_of(const char* name, std::string parameters, const char* r
 void define_norms(Registry& registry) {
   const std::string options = "Tensor? weight, float eps=1e-06, float weight_offset=0.0";
   registry.define_with_out(definition_of<rms_norm>("rms_norm", "Tensor x, " + options));
-  registry.define(definition_of<add_rms_norm>("add_rms_norm", "Tensor x, Tensor residual, " + options, "(Tensor, Tensor)"));
+  registry.define(definition_of<add_rms_norm>(
+      "add_rms_norm", "Tensor x, Tensor residual, " + options, "(Tensor, Tensor)"));
   registry.define_with_out(definition_of<masked_softmax>(
       "masked_softmax", "Tensor x, Tensor? mask=None, float scale=1.0, bool causal=False"));
 }

@@ -15,12 +15,14 @@ struct Padding {
 
   explicit Padding(Arguments arguments) : amounts(arguments[1].toSymIntVector()) {
     const int64_t rank = arguments[0].toTensor().dim();
-    SINGE_REQUIRE(amounts.size() % 2 == 0 && dims() <= rank, "expected two amounts in pad for each of at most ",
-                  rank, " dims, but got ", amounts.size());
+    SINGE_REQUIRE(amounts.size() % 2 == 0 && dims() <= rank,
+                  "expected two amounts in pad for each of at most ", rank, " dims, but got ",
+                  amounts.size());
     const std::string& mode = arguments[2].toStringRef();
     const auto found = std::ranges::find(kModes, mode);
     SINGE_REQUIRE_AS(Unsupported, found != std::end(kModes),
-                     "expected mode 'constant', 'reflect', 'replicate' or 'circular', but got '", mode, "'");
+                     "expected mode 'constant', 'reflect', 'replicate' or 'circular', but got '",
+                     mode, "'");
     border = static_cast<Border>(found - kModes);
   }
 
@@ -36,8 +38,9 @@ struct Padding {
     const SymInt grown = checked_sum(checked_sum(size, before(index)), after(index));
     const SymInt widest = before(index).max(after(index));
     const auto require = [&](const c10::SymBool& condition, const char* rule) {
-      SINGE_REQUIRE(condition, "expected ", rule, " in mode '", kModes[static_cast<int>(border)], "', but got (",
-                    before(index), ", ", after(index), ") for dim ", -1 - index, " of size ", size);
+      SINGE_REQUIRE(condition, "expected ", rule, " in mode '", kModes[static_cast<int>(border)],
+                    "', but got (", before(index), ", ", after(index), ") for dim ", -1 - index,
+                    " of size ", size);
     };
     if (border == Border::kConstant || border == Border::kCircular) {
       require(cropped(index, size).sym_ge(0), "pad to crop no more than there is");
@@ -45,13 +48,15 @@ struct Padding {
       require(size.sym_ge(1).sym_and(grown.sym_ge(1)), "at least one element before and after pad");
     }
     if (border == Border::kReflect) require(widest.sym_lt(size), "pad smaller than the size");
-    if (border == Border::kCircular) require(widest.sym_le(cropped(index, size)), "pad to wrap at most once");
+    if (border == Border::kCircular)
+      require(widest.sym_le(cropped(index, size)), "pad to wrap at most once");
     return grown;
   }
 
   // For each place along padded dim `index`, the element of the source that it copies.
   Tensor sources(int index, const SymInt& size, c10::Device device) const {
-    const Tensor at = at::arange(padded(index, size), at::dtype(at::kLong).device(device)) - before(index);
+    const Tensor at =
+        at::arange(padded(index, size), at::dtype(at::kLong).device(device)) - before(index);
     if (border == Border::kReplicate) return at.clamp(0, size - 1);
     if (border == Border::kReflect) return (at.abs() - (size - 1)).abs().neg() + (size - 1);
     const SymInt first = (-before(index)).max(0);
@@ -60,7 +65,8 @@ struct Padding {
 };
 
 // Either op, as a copy from `x` to `out`.
-Problem describe(const Padding& padding, Layout layout, const Program& program, const Tensor& x, const Tensor& out) {
+Problem describe(const Padding& padding, Layout layout, const Program& program, const Tensor& x,
+                 const Tensor& out) {
   Problem problem = problem_over(program, out.sizes());
   Operand& source = problem.operands.emplace_back(operand_of(x, program.inputs[0].dtype, x.dim()));
   problem.operands.push_back(operand_of(out, program.outputs[0].dtype, x.dim()));
@@ -70,7 +76,8 @@ Problem describe(const Padding& padding, Layout layout, const Program& program, 
     if (before == 0 && padding.after(d) == 0) continue;
     if (padding.border == Border::kCircular && layout == Layout::kPadded) {
       // It wraps around what is left after cropping.
-      source.view.address += std::max<int64_t>(-before, 0) * source.view.strides[d] * x.element_size();
+      source.view.address +=
+          std::max<int64_t>(-before, 0) * source.view.strides[d] * x.element_size();
       size = padding.cropped(d, size).expect_int();
       before = std::max<int64_t>(before, 0);
     }
@@ -82,7 +89,8 @@ Problem describe(const Padding& padding, Layout layout, const Program& program, 
 
 // As bits, since ATen's kernels lack many of the dtypes that only move.
 Tensor pad_portably(const Padding& padding, const Tensor& x, const at::Scalar& value) {
-  if (padding.border == Border::kConstant) return at::constant_pad_nd_symint(x, padding.amounts, value);
+  if (padding.border == Border::kConstant)
+    return at::constant_pad_nd_symint(x, padding.amounts, value);
   Tensor result = viewed_as(x, movable_as(x.scalar_type()));
   for (int d = 0; d < padding.dims(); ++d) {
     result = result.index_select(-1 - d, padding.sources(d, x.sym_size(-1 - d), x.device()));
@@ -94,20 +102,25 @@ void pad(Call& call) {
   const Tensor& x = call.tensor(0);
   const Padding padding(call.arguments);
   const bool constant = padding.border == Border::kConstant;
-  const at::Scalar value = call.arguments[3].isNone() ? at::Scalar(0) : call.arguments[3].toScalar();
-  SINGE_REQUIRE(constant || value.equal(0), "expected no value outside mode 'constant', but got ", call.arguments[3]);
+  const at::Scalar value =
+      call.arguments[3].isNone() ? at::Scalar(0) : call.arguments[3].toScalar();
+  SINGE_REQUIRE(constant || value.equal(0), "expected no value outside mode 'constant', but got ",
+                call.arguments[3]);
   require_fits(value, x.scalar_type(), "value");
 
   Sizes sizes(x.sym_sizes());
-  for (int d = 0; d < padding.dims(); ++d) sizes[x.dim() - 1 - d] = padding.padded(d, sizes[x.dim() - 1 - d]);
+  for (int d = 0; d < padding.dims(); ++d)
+    sizes[x.dim() - 1 - d] = padding.padded(d, sizes[x.dim() - 1 - d]);
   // torch clones a view when it only crops, which keeps the order of any strides.
-  const bool crops = std::ranges::all_of(padding.amounts, [](const SymInt& n) { return SINGE_KNOWN(n.sym_le(0)); });
+  const bool crops = std::ranges::all_of(padding.amounts,
+                                         [](const SymInt& n) { return SINGE_KNOWN(n.sym_le(0)); });
   const Shape shape = !constant ? dense_shape(std::move(sizes))
                       : crops   ? shape_like(x.as_strided_symint(sizes, x.sym_strides()))
                                 : dense_shape(std::move(sizes), x.suggest_memory_format());
   const Tensor out = call.result(shape, x.scalar_type(), common_device({&x}), {{&x}});
   const auto describe_pad = [&] {
-    Problem problem = describe(padding, Layout::kPadded, copy_program(x.scalar_type(), x.scalar_type()), x, out);
+    Problem problem =
+        describe(padding, Layout::kPadded, copy_program(x.scalar_type(), x.scalar_type()), x, out);
     problem.operands[0].bits = bits_of(value, x.scalar_type());
     return problem;
   };
@@ -129,17 +142,22 @@ void pad_backward(Call& call) {
     SINGE_REQUIRE(padding.border != Border::kCircular || padding.cropped(d, size) == size,
                   "expected a circular pad that does not crop");
   }
-  const Tensor out = call.result(dense_shape(sizes), gradient.scalar_type(), common_device({&gradient}), {{&gradient}});
+  const Tensor out = call.result(dense_shape(sizes), gradient.scalar_type(),
+                                 common_device({&gradient}), {{&gradient}});
   const auto fold_portably = [&] {
     Tensor result = gradient.to(scalar_type_of(computed(dtype)));
     for (int d = 0; d < padding.dims(); ++d) {
       Sizes folded(result.sym_sizes());
       const SymInt& size = folded[out.dim() - 1 - d] = out.sym_size(-1 - d);
-      result = result.new_zeros_symint(folded).index_add(-1 - d, padding.sources(d, size, out.device()), result);
+      result = result.new_zeros_symint(folded).index_add(
+          -1 - d, padding.sources(d, size, out.device()), result);
     }
     return result;
   };
-  produce(out, [&] { return describe(padding, Layout::kFolded, conversion(dtype, dtype), gradient, out); }, fold_portably);
+  produce(
+      out,
+      [&] { return describe(padding, Layout::kFolded, conversion(dtype, dtype), gradient, out); },
+      fold_portably);
 }
 
 Tensor pad_with_zeros(const Tensor& x, c10::SymIntArrayRef amounts) {
@@ -149,31 +167,37 @@ Tensor pad_with_zeros(const Tensor& x, c10::SymIntArrayRef amounts) {
 Derivative derive_pad(Arguments arguments, const TensorFlags&) {
   const Padding padding(arguments);
   const torch::jit::Stack without_value = {arguments[0], arguments[1], arguments[2], IValue()};
-  return linear_derivative("pad", without_value, [padding, mode = arguments[2]](const Tensor& gradient) {
-    std::vector<SymInt> undone, grown, uncropped;
-    for (const SymInt& amount : padding.amounts) {
-      undone.push_back(-amount), grown.push_back(amount.max(0)), uncropped.push_back(-amount.min(0));
-    }
-    if (padding.border == Border::kConstant) return pad_with_zeros(gradient, undone);
-    const bool crops_first = padding.border == Border::kCircular && !same_sizes(grown, padding.amounts);
-    const c10::SymIntArrayRef amounts = crops_first ? grown : padding.amounts;
-    const Tensor folded = call_op("_pad_backward", {gradient, amounts, mode})[0];
-    return crops_first ? pad_with_zeros(folded, uncropped) : folded;
-  });
+  return linear_derivative(
+      "pad", without_value, [padding, mode = arguments[2]](const Tensor& gradient) {
+        std::vector<SymInt> undone, grown, uncropped;
+        for (const SymInt& amount : padding.amounts) {
+          undone.push_back(-amount), grown.push_back(amount.max(0)),
+              uncropped.push_back(-amount.min(0));
+        }
+        if (padding.border == Border::kConstant) return pad_with_zeros(gradient, undone);
+        const bool crops_first =
+            padding.border == Border::kCircular && !same_sizes(grown, padding.amounts);
+        const c10::SymIntArrayRef amounts = crops_first ? grown : padding.amounts;
+        const Tensor folded = call_op("_pad_backward", {gradient, amounts, mode})[0];
+        return crops_first ? pad_with_zeros(folded, uncropped) : folded;
+      });
 }
 
 Derivative derive_pad_backward(Arguments arguments, const TensorFlags&) {
-  return linear_derivative("_pad_backward", arguments, [pad = arguments[1], mode = arguments[2]](const Tensor& gradient) {
-    return call_op("pad", {gradient, pad, mode, IValue()})[0];
-  });
+  return linear_derivative("_pad_backward", arguments,
+                           [pad = arguments[1], mode = arguments[2]](const Tensor& gradient) {
+                             return call_op("pad", {gradient, pad, mode, IValue()})[0];
+                           });
 }
 
 }  // namespace
 
 void define_pad(Registry& registry) {
-  registry.define_with_out({"pad", "", "Tensor x, SymInt[] pad, str mode=\"constant\", Scalar? value=None",
+  registry.define_with_out({"pad", "",
+                            "Tensor x, SymInt[] pad, str mode=\"constant\", Scalar? value=None",
                             "Tensor", pad, derive_pad});
-  registry.define({"_pad_backward", "", "Tensor gradient, SymInt[] pad, str mode", "Tensor", pad_backward, derive_pad_backward});
+  registry.define({"_pad_backward", "", "Tensor gradient, SymInt[] pad, str mode", "Tensor",
+                   pad_backward, derive_pad_backward});
 }
 
 }  // namespace singe

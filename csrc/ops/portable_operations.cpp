@@ -21,23 +21,29 @@ Tensor fused_multiply_add(const Tensor& a, const Tensor& b, const Tensor& c) {
   if (a.scalar_type() != at::kDouble) return sum;
   const auto [a_high, a_low] = split(a);
   const auto [b_high, b_low] = split(b);
-  const Tensor product_error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low;
+  const Tensor product_error =
+      a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low;
   const Tensor added = sum - product;
   const Tensor error = (product - (sum - added)) + (c - added) + product_error;
   const Tensor corrected = at::where(error.isfinite().logical_and(error.ne(0)), sum + error, sum);
-  return at::where(c.isinf().logical_and(a.isfinite()).logical_and(b.isfinite()), c, corrected);
+  // An infinite `c` outweighs a product that overflowed, and a zero one keeps an underflow's sign.
+  const Tensor settled =
+      at::where(c.isinf().logical_and(a.isfinite()).logical_and(b.isfinite()), c, corrected);
+  return at::where(c.eq(0).logical_and(a.ne(0)).logical_and(b.ne(0)), product, settled);
 }
 
 Tensor power_of_number(const Tensor& base, const Tensor& exponent) {
   if (base.scalar_type() == at::kBool) return base.logical_or(exponent.logical_not());
-  const Tensor general = base.pow(exponent);
+  const Tensor general = at::where(exponent.eq(2), base * base, base.pow(exponent));
   if (!base.is_floating_point()) return general;
   // For a number, torch takes these as roots, which differ from powers at -0 and -inf.
-  return at::where(exponent.eq(0.5), base.sqrt(), at::where(exponent.eq(-0.5), base.rsqrt(), general));
+  return at::where(exponent.eq(0.5), base.sqrt(),
+                   at::where(exponent.eq(-0.5), base.rsqrt(), general));
 }
 
 Tensor shift_right_u64(const Tensor& bits, const Tensor& count) {
-  const Tensor halved = bits.bitwise_right_shift(1).bitwise_and(std::numeric_limits<int64_t>::max());
+  const Tensor halved =
+      bits.bitwise_right_shift(1).bitwise_and(std::numeric_limits<int64_t>::max());
   return at::where(count.eq(0), bits, halved.bitwise_right_shift(count - 1));
 }
 
@@ -59,7 +65,8 @@ std::optional<Tensor> unsigned_operation(Op op, const Tensor& a, const Tensor& b
     case Op::maximum:
     case Op::minimum:
     case Op::clamp_min:
-    case Op::clamp_max: return flip_sign(portable_operation(op, DType::I64, {flip_sign(a), flip_sign(b)}));
+    case Op::clamp_max:
+      return flip_sign(portable_operation(op, DType::I64, {flip_sign(a), flip_sign(b)}));
     case Op::div_trunc:
     case Op::div_floor: return divide_u64(a, b);
     case Op::fmod:
@@ -86,13 +93,13 @@ Tensor integer_division(Op op, const Tensor& a, const Tensor& b) {
   return at::where(negates, -a, a.div(divisor, op == Op::div_floor ? "floor" : "trunc"));
 }
 
-// ATen's vectorised fmod overflows on huge float32 quotients, which float64 holds.
+// ATen's vectorised fmod fails where the quotient overflows, so that is taken down in steps.
 Tensor float_division(Op op, const Tensor& a, const Tensor& b) {
   if (op == Op::div_trunc) return a.div(b, "trunc");
   if (op == Op::div_floor) return a.div(b, "floor");
-  const ScalarType wide = a.is_mps() ? a.scalar_type() : at::kDouble;
-  const Tensor x = a.to(wide), y = b.to(wide);
-  return (op == Op::fmod ? x.fmod(y) : x.remainder(y)).to(a.scalar_type());
+  const double step = a.scalar_type() == at::kDouble ? 0x1p720 : 0x1p96;
+  const Tensor coarse = b * step, rest = a.fmod(coarse * step).fmod(coarse);
+  return op == Op::fmod ? rest.fmod(b) : rest.remainder(b);
 }
 
 // `where` lacks some of the dtypes that only move.
@@ -126,20 +133,22 @@ Tensor portable_operation(Op op, DType dtype, c10::ArrayRef<Tensor> arguments) {
     SINGE_UNARY(isnan) SINGE_UNARY(isinf) SINGE_UNARY(isfinite)
 #undef SINGE_UNARY
 #undef SINGE_BINARY
-    // clang-format on
-    case Op::where: return choose(a, b, c);
-    case Op::clamp_min: return at::maximum(a, b);
-    case Op::clamp_max: return at::minimum(a, b);
-    case Op::gelu_tanh: return at::gelu(a, "tanh");
-    case Op::lerp: return at::lerp(a, b, c);
-    case Op::fma: return fused_multiply_add(a, b, c);
-    case Op::pow_number: return power_of_number(a, b);
-    case Op::div_trunc:
-    case Op::div_floor:
-    case Op::fmod:
-    case Op::remainder:
-      if (dtype == DType::U8) return integer_division(op, a.to(at::kShort), b.to(at::kShort)).to(at::kByte);
-      return is_in(dtype, kFloat) ? float_division(op, a, b) : integer_division(op, a, b);
+      // clang-format on
+      case Op::where:
+    return choose(a, b, c);
+  case Op::clamp_min: return at::maximum(a, b);
+  case Op::clamp_max: return at::minimum(a, b);
+  case Op::gelu_tanh: return at::gelu(a, "tanh");
+  case Op::lerp: return at::lerp(a, b, c);
+  case Op::fma: return fused_multiply_add(a, b, c);
+  case Op::pow_number: return power_of_number(a, b);
+  case Op::div_trunc:
+  case Op::div_floor:
+  case Op::fmod:
+  case Op::remainder:
+    if (dtype == DType::U8)
+      return integer_division(op, a.to(at::kShort), b.to(at::kShort)).to(at::kByte);
+    return is_in(dtype, kFloat) ? float_division(op, a, b) : integer_division(op, a, b);
     case Op::row_sum:
     case Op::row_max:
     case Op::input:

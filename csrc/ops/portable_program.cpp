@@ -8,7 +8,9 @@ Tensor wrapped(const Tensor& wide, DType dtype) {
   return size_of(dtype) == 8 ? wide : wide.bitwise_and((int64_t(1) << 8 * size_of(dtype)) - 1);
 }
 
-Tensor held(const Tensor& stored, DType dtype) { return is_held_in_int64(dtype) ? stored.to(at::kLong) : stored; }
+Tensor held(const Tensor& stored, DType dtype) {
+  return is_held_in_int64(dtype) ? stored.to(at::kLong) : stored;
+}
 
 Tensor convert(const Tensor& value, DType from, DType to) {
   if (from == to) return value;
@@ -35,8 +37,13 @@ class Interpreter {
     const DType dtype = program_.nodes[output.node].dtype;
     const Tensor& value = values_[output.node];
     if (output.combiner == Combiner::none) return value;
-    const Tensor reduced = portable_reduction(output, dtype, value.expand_symint(sizes_), application_.reducing);
-    return convert(reduced, is_held_in_int64(dtype) && !finds_position(output.combiner) ? dtype : dtype_of(reduced.scalar_type()), output.dtype);
+    const Tensor reduced =
+        portable_reduction(output, dtype, value.expand_symint(sizes_), application_.reducing);
+    return convert(reduced,
+                   is_held_in_int64(dtype) && !finds_position(output.combiner)
+                       ? dtype
+                       : dtype_of(reduced.scalar_type()),
+                   output.dtype);
   }
 
  private:
@@ -56,8 +63,10 @@ class Interpreter {
     if (node.op == Op::constant) return number(constant_of(node), node.dtype);
     if (node.op == Op::input) {
       const IValue& operand = *application_.operands[node.payload];
-      if (program_.inputs[node.payload].kind == Kind::position) return positions_along(operand.toInt());
-      return operand.isTensor() ? held(operand.toTensor(), node.dtype) : number(operand.toScalar(), node.dtype);
+      if (program_.inputs[node.payload].kind == Kind::position)
+        return positions_along(operand.toInt());
+      return operand.isTensor() ? held(operand.toTensor(), node.dtype)
+                                : number(operand.toScalar(), node.dtype);
     }
     const DType dtype = program_.nodes[node.arguments().back()].dtype;
     if (node.op == Op::cast) return convert(values_[node.args[0]], dtype, node.dtype);
@@ -71,7 +80,8 @@ class Interpreter {
     const auto is_on_device = [&](NodeId id) { return !values_[id].is_cpu(); };
     const bool on_device = std::ranges::any_of(node.arguments(), is_on_device);
     Tensors arguments;
-    for (const NodeId id : node.arguments()) arguments.push_back(on_device ? values_[id].to(device_) : values_[id]);
+    for (const NodeId id : node.arguments())
+      arguments.push_back(on_device ? values_[id].to(device_) : values_[id]);
     const Tensor value = portable_operation(node.op, dtype, arguments);
     return is_held_in_int64(node.dtype) ? wrapped(value, node.dtype) : value;
   }
@@ -85,7 +95,8 @@ class Interpreter {
 
 }  // namespace
 
-void evaluate_portably(const Application& application, c10::SymIntArrayRef sizes, c10::ArrayRef<Tensor> outputs) {
+void evaluate_portably(const Application& application, c10::SymIntArrayRef sizes,
+                       c10::ArrayRef<Tensor> outputs) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const Program& program = *application.program;
   const Interpreter interpreter(application, sizes, outputs[0].device());

@@ -39,7 +39,8 @@ Tensor combine(const ProgramOutput& output, const Tensor& values, c10::IntArrayR
 
 }  // namespace
 
-Tensor portable_reduction(const ProgramOutput& output, DType dtype, const Tensor& values, const Reducing& reducing) {
+Tensor portable_reduction(const ProgramOutput& output, DType dtype, const Tensor& values,
+                          const Reducing& reducing) {
   const DimSet reduced = reducing.of_rank(values.dim());
   std::vector<int64_t> dims;
   for (int dim = 0; dim < values.dim(); ++dim) {
@@ -49,8 +50,10 @@ Tensor portable_reduction(const ProgramOutput& output, DType dtype, const Tensor
   const bool flips = dtype == DType::U64 && (picks || finds_position(output.combiner));
   const Tensor ordered = flips ? flip_sign(values) : values;
   // To ATen no dims means all of them, so give it one to reduce.
-  Tensor result = dims.empty() ? combine(output, ordered.unsqueeze(0), {0}) : combine(output, ordered, dims);
-  for (size_t index = 0; reducing.keepdim && index < dims.size(); ++index) result = result.unsqueeze(dims[index]);
+  Tensor result =
+      dims.empty() ? combine(output, ordered.unsqueeze(0), {0}) : combine(output, ordered, dims);
+  for (size_t index = 0; reducing.keepdim && index < dims.size(); ++index)
+    result = result.unsqueeze(dims[index]);
   return flips && picks ? flip_sign(result) : result;
 }
 

@@ -8,7 +8,8 @@ namespace singe {
 uint64_t signature_of(c10::ArrayRef<ProgramInput> inputs) {
   uint64_t signature = static_cast<uint64_t>(default_float());
   for (const ProgramInput& input : inputs) {
-    signature = signature << 8 | 0x80 | static_cast<int>(input.dtype) << 2 | static_cast<int>(input.kind);
+    signature =
+        signature << 8 | 0x80 | static_cast<int>(input.dtype) << 2 | static_cast<int>(input.kind);
   }
   return signature;
 }

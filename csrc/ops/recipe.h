@@ -19,7 +19,9 @@ class Recipe {
   const Program& program(Build build) const;
 
   // Ops that torch lacks give contiguous results. It must not outlive the recipe.
-  Application applying(Build build) const { return {&program(build), operands_, {}, Strides::kContiguous}; }
+  Application applying(Build build) const {
+    return {&program(build), operands_, {}, Strides::kContiguous};
+  }
 
  private:
   static constexpr size_t kMostInputs = 7;  // that fit in a signature

@@ -31,7 +31,8 @@ Reducing reducing_of(const Reduction& reduction, const IValue& dim, const IValue
   Reducing reducing = {std::nullopt, keepdim.toBool()};
   if (dim.isNone()) return reducing;
   reducing.dims.emplace();
-  for (const IValue& one : dim.isInt() ? Arguments(dim) : dim.toListRef()) reducing.dims->push_back(one.toInt());
+  for (const IValue& one : dim.isInt() ? Arguments(dim) : dim.toListRef())
+    reducing.dims->push_back(one.toInt());
   // In torch, an empty list means no dim to `all` and `any`, and every dim to the others.
   if (reducing.dims->empty() && reduction.result != Reduction::kTruth) reducing.dims.reset();
   return reducing;
@@ -41,14 +42,16 @@ double norm_order(const Tensor& x, const at::Scalar& order, std::optional<Scalar
                   const Reducing& reducing) {
   const ScalarType input = x.scalar_type();
   SINGE_REQUIRE(!order.isComplex(), "expected a real ord, but got ", IValue(order));
-  SINGE_REQUIRE_AS(Unsupported, at::isFloatingType(input), "expected a floating-point x, but got ", name_of(input));
-  SINGE_REQUIRE(!dtype || c10::promoteTypes(input, *dtype) == *dtype, "expected a dtype that holds ",
-                name_of(input), ", but got ", name_of(*dtype));
+  SINGE_REQUIRE_AS(Unsupported, at::isFloatingType(input), "expected a floating-point x, but got ",
+                   name_of(input));
+  SINGE_REQUIRE(!dtype || c10::promoteTypes(input, *dtype) == *dtype,
+                "expected a dtype that holds ", name_of(input), ", but got ", name_of(*dtype));
   const DimSet reduced = reducing.of_rank(x.dim());
   const double value = order.toDouble();
   for (int dim = 0; (value < 0 || std::isinf(value)) && dim < x.dim(); ++dim) {
     SINGE_REQUIRE(!reduced[dim] || !is_zero(x.sym_size(dim)), "expected the reduced dim ", dim,
-                  " to have elements, since ord ", value, " has no identity, but got shape ", x.sym_sizes());
+                  " to have elements, since ord ", value, " has no identity, but got shape ",
+                  x.sym_sizes());
   }
   return value;
 }
@@ -58,8 +61,10 @@ Application prepare(const Reduction& reduction, Arguments arguments, const Tenso
   const Tensor& x = arguments[0].toTensor();
   const Arguments options = arguments.slice(1 + reduction.takes_order());
   Reducing reducing = reducing_of(reduction, options[0], options[1]);
-  std::optional<ScalarType> dtype = options.size() > 2 ? options[2].toOptional<ScalarType>() : std::nullopt;
-  const double order = reduction.takes_order() ? norm_order(x, arguments[1].toScalar(), dtype, reducing) : 0;
+  std::optional<ScalarType> dtype =
+      options.size() > 2 ? options[2].toOptional<ScalarType>() : std::nullopt;
+  const double order =
+      reduction.takes_order() ? norm_order(x, arguments[1].toScalar(), dtype, reducing) : 0;
   // As in torch, the dtype of `out` stands in for `dtype=`.
   if (out && !dtype && options.size() > 2 && !reduction.takes_order()) dtype = out->scalar_type();
 
@@ -68,7 +73,8 @@ Application prepare(const Reduction& reduction, Arguments arguments, const Tenso
                                          std::bit_cast<int64_t>(order)});
   const int convertible = reduction.result == Reduction::kFloating ? kFloat : 0;
   const DType given = out ? dtype_of(out->scalar_type()) : program->outputs[0].dtype;
-  const bool holds_truth = reduction.result == Reduction::kTruth && (given == DType::Bool || given == DType::U8);
+  const bool holds_truth =
+      reduction.result == Reduction::kTruth && (given == DType::Bool || given == DType::U8);
   if (holds_truth || is_in(given, convertible)) program = &converted(*program, given);
   return {program, {&arguments[0]}, std::move(reducing)};
 }
@@ -76,7 +82,10 @@ Application prepare(const Reduction& reduction, Arguments arguments, const Tenso
 void define_reduction(Registry& registry, const char* name, const std::string& parameters) {
   const Reduction& reduction = *reduction_named(name);
   registry.define_with_out({
-      name, "", "Tensor x, " + parameters, "Tensor",
+      name,
+      "",
+      "Tensor x, " + parameters,
+      "Tensor",
       [&](Call& call) { run(call, prepare(reduction, call.arguments, call.destination())); },
       [&](Arguments arguments, const TensorFlags& wanted) {
         return derive(prepare(reduction, arguments, nullptr), wanted);
@@ -92,8 +101,10 @@ void define_reductions(Registry& registry) {
   for (const char* name : {"sum", "mean", "prod", "nansum", "nanprod", "sum_square"}) {
     define_reduction(registry, name, with_dtype);
   }
-  for (const char* name : {"amax", "amin", "all", "any", "logsumexp"}) define_reduction(registry, name, dims);
-  for (const char* name : {"argmax", "argmin"}) define_reduction(registry, name, "int? dim=None, bool keepdim=False");
+  for (const char* name : {"amax", "amin", "all", "any", "logsumexp"})
+    define_reduction(registry, name, dims);
+  for (const char* name : {"argmax", "argmin"})
+    define_reduction(registry, name, "int? dim=None, bool keepdim=False");
   define_reduction(registry, "vector_norm", "Scalar ord=2, " + with_dtype);
 }
 

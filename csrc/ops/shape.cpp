@@ -18,7 +18,8 @@ Shape shape_in_order(Sizes sizes, const DimOrder& order) {
   SymInt stride = 1;
   for (const int dim : order) {
     shape.strides[dim] = stride;
-    stride = checked_product(stride, shape.sizes[dim].max(1));
+    const SymInt& size = shape.sizes[dim];
+    stride = checked_product(stride, size.is_heap_allocated() || size == 0 ? size.max(1) : size);
   }
   return shape;
 }
@@ -61,11 +62,8 @@ bool same_sizes(c10::SymIntArrayRef a, c10::SymIntArrayRef b) {
 }
 
 void require_sizes(const Tensor& tensor, c10::SymIntArrayRef sizes, const char* argument) {
-  const auto agree = [](const SymInt& a, const SymInt& b) {
-    return known_equal(a, b) || holds(a.sym_eq(b), __FILE__, __LINE__);
-  };
-  SINGE_REQUIRE(std::ranges::equal(tensor.sym_sizes(), sizes, agree), "expected ", argument, " of shape ", sizes,
-                ", but got ", tensor.sym_sizes());
+  SINGE_REQUIRE(std::ranges::equal(tensor.sym_sizes(), sizes, must_equal), "expected ", argument,
+                " of shape ", sizes, ", but got ", tensor.sym_sizes());
 }
 
 SymInt checked_sum(const SymInt& a, const SymInt& b) {
@@ -101,8 +99,9 @@ Sizes broadcast_sizes(const TensorRefs& tensors) {
       if (is_one(sizes[at])) {
         sizes[at] = own[dim];
       } else if (!is_one(own[dim])) {
-        SINGE_REQUIRE(sizes[at].sym_eq(own[dim]), "expected operands that broadcast, but got size ",
-                      sizes[at], " and size ", own[dim], " at dim ", at, ", in an operand of shape ", own);
+        SINGE_REQUIRE(must_equal(sizes[at], own[dim]),
+                      "expected operands that broadcast, but got size ", sizes[at], " and size ",
+                      own[dim], " at dim ", at, ", in an operand of shape ", own);
       }
     }
   }

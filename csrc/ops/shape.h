@@ -1,4 +1,5 @@
-// The sizes and strides of outputs. They are symbolic, so the same code serves real and fake tensors.
+// The sizes and strides of outputs. They are symbolic, so the same code serves real and fake
+// tensors.
 #pragma once
 
 #include "ops/torch.h"
@@ -18,6 +19,10 @@ struct Shape {
 inline bool known_equal(const SymInt& a, const SymInt& b) {
   if (a.is_heap_allocated() || b.is_heap_allocated()) return SINGE_KNOWN(a.sym_eq(b));
   return a.as_int_unchecked() == b.as_int_unchecked();
+}
+// As `known_equal`, but one that depends on data becomes an assertion in the compiled graph.
+inline bool must_equal(const SymInt& a, const SymInt& b) {
+  return known_equal(a, b) || a.sym_eq(b).expect_true(__FILE__, __LINE__);
 }
 inline bool is_one(const SymInt& size) { return known_equal(size, 1); }
 inline bool is_zero(const SymInt& size) { return known_equal(size, 0); }

@@ -14,13 +14,16 @@ void Bindings::lift_from(Problem& problem) {
   for (const Dim& dim : problem.dims) {
     shape.push_back(dim.size);
     shape.push_back(static_cast<int>(dim.role));
-    if (dim.role != Role::kPlain) shape.insert(shape.end(), {dim.before, dim.source_size, dim.position});
+    if (dim.role != Role::kPlain)
+      shape.insert(shape.end(), {dim.before, dim.source_size, dim.position});
   }
   for (Operand& operand : problem.operands) {
     const std::span<View> views = operand.views();
-    shape.push_back(views.size() << 8 | static_cast<int>(operand.layout) << 4 | static_cast<int>(operand.border));
+    shape.push_back(views.size() << 8 | static_cast<int>(operand.layout) << 4 |
+                    static_cast<int>(operand.border));
     operand.slot = values.size();
-    for (const uint64_t word : std::bit_cast<std::array<uint64_t, 2>>(operand.bits)) values.push_back(word);
+    for (const uint64_t word : std::bit_cast<std::array<uint64_t, 2>>(operand.bits))
+      values.push_back(word);
     for (View& view : views) {
       view.slot = values.size();
       values.push_back(view.address & ~kPhaseMask);

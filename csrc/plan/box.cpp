@@ -9,9 +9,8 @@ namespace {
 
 // Pieces this long stream at full speed wherever they lie. Pieces of whole lines waste nothing at
 // their ends, and may be shorter.
-#define kLongPiece knob(11, 512)
-#define kLine knob(12, 128)
-constexpr int kSector = 32;
+constexpr int kLongPiece = 512;
+constexpr int kLongRow = 4096;
 
 // The leading dims of an operand that together make one unbroken run of memory.
 Order dense_dims(const Problem& problem, const Operand& operand) {
@@ -66,7 +65,7 @@ bool is_transposed(const Problem& problem, const Operand& input) {
   int64_t piece = size_of(input.dtype);
   for (int dim = 0, followed = 0; dim < problem.rank() && followed < dense.size(); ++dim) {
     if (input.view.strides[dim] != 0 && dense[followed++] != dim) {
-      return piece < kLongPiece && (piece % kLine != 0 || input.view.address % kSector != 0);
+      return piece < kLongPiece && (piece % kLineBytes != 0 || input.view.address % kSector != 0);
     }
     piece *= problem.dims[dim].size;
   }
@@ -77,7 +76,7 @@ bool reads_ahead(const Problem& problem, const Operand& input) {
   // Only the next tiles along the fastest dim come soon enough for L2 to keep the bytes.
   const Order dense = dense_dims(problem, input);
   const int64_t row_bytes = dense.empty() ? 0 : problem.dims[dense[0]].size * size_of(input.dtype);
-  return row_bytes >= knob(2, 4096);
+  return row_bytes >= kLongRow;
 }
 
 Dims choose_box(const Problem& problem, int64_t volume) {
@@ -86,7 +85,7 @@ Dims choose_box(const Problem& problem, int64_t volume) {
   for (const Operand& input : problem.inputs()) {
     const bool large = footprint(problem, input) >= problem.elements() / 4;
     if (input.layout == Layout::kStrided && (large || is_transposed(problem, input))) {
-      claims.push_back({dense_dims(problem, input), size_of(input.dtype) * knob(13, 1)});
+      claims.push_back({dense_dims(problem, input), size_of(input.dtype)});
     }
   }
 
@@ -96,7 +95,8 @@ Dims choose_box(const Problem& problem, int64_t volume) {
     if (dim == problem.rank()) break;
     // Taking a dim whole spares a sliver of a tile, and lets the run go on into the next dim.
     const int64_t size = problem.dims[dim].size, others = held / box[dim];
-    const bool whole = size <= 2 * box[dim] || (size <= 3 * box[dim] && others * size <= volume * 3 / 2);
+    const bool whole =
+        size <= 2 * box[dim] || (size <= 3 * box[dim] && others * size <= volume * 3 / 2);
     box[dim] = whole ? size : 2 * box[dim];
     held = others * box[dim];
   }

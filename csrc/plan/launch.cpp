@@ -4,8 +4,6 @@
 
 #include "program/device_code.h"
 
-[[gnu::visibility("default")]] int singe_knobs[64];
-
 namespace singe {
 
 void Launch::put_bound(int slot, uint64_t addend) {

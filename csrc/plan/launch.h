@@ -9,9 +9,6 @@
 #include "plan/per_dim.h"
 #include "program/program.h"
 
-extern "C" int singe_knobs[64];
-inline int knob(int which, int otherwise) { return singe_knobs[which] ? singe_knobs[which] : otherwise; }
-
 namespace singe {
 
 // What the planner knows of a GPU.
@@ -22,6 +19,8 @@ struct Target {
 };
 
 inline constexpr int kPackBytes = 16;
+inline constexpr int kSector = 32;  // the least that L2 reads or writes, in bytes
+inline constexpr int kLineBytes = 128;
 inline constexpr int kWarpSize = 32;
 inline constexpr int kMaxSharedBytes = 48 << 10;
 inline constexpr size_t kMaxParameterBytes = 32764;
@@ -46,7 +45,7 @@ struct Launch {
   std::string parameters;
 
   int64_t blocks = 0;
-  int threads = knob(0, 256);
+  int threads = 256;
   int shared_bytes = 0;
   int resident_blocks = 0;  // if set, the compiler must fit this many on a multiprocessor
   int width = 1;            // the elements of a pack
@@ -71,7 +70,9 @@ struct Launch {
   }
   void align(size_t bytes) { parameters.append(-parameters.size() % bytes, '\0'); }
   void put_bound(int slot, uint64_t addend = 0);
-  void put_bound_pair(int slot, uint64_t addend = 0) { put_bound(slot, addend), put_bound(slot + 1); }
+  void put_bound_pair(int slot, uint64_t addend = 0) {
+    put_bound(slot, addend), put_bound(slot + 1);
+  }
 
   // Fields of type Index, or of type u32 if `narrow`.
   void put_index(int64_t value, bool narrow = false);

@@ -50,7 +50,8 @@ Runs padded_runs(const Problem& problem, const Operand& operand) {
                        (operand.border == Border::kReflect || operand.border == Border::kReplicate);
   if (mirrors || operand.layout == Layout::kFolded) runs.breaks |= 1;
   // A mirrored border has no runs, so a wide one leaves too few.
-  if (runs.stride == 0 || (mirrors && (inner.size - inner.source_size) * knob(26, 16) > inner.size)) runs.stride = -1;
+  if (runs.stride == 0 || (mirrors && (inner.size - inner.source_size) * 16 > inner.size))
+    runs.stride = -1;
   return runs;
 }
 
@@ -85,11 +86,14 @@ void add_spliced(Launch& launch, const Problem& problem, const Operand& operand)
                problem.dim_with(Role::kSpliced), ", ", capacity, ", ",
                capacity > 4 ? int(std::bit_ceil(unsigned(lag + 1))) : capacity, ">");
   const int dim = problem.dim_with(Role::kSpliced);
-  const auto piece_at = [&](int p) -> const View& { return operand.pieces[std::min(p, count - 1)]; };
+  const auto piece_at = [&](int p) -> const View& {
+    return operand.pieces[std::min(p, count - 1)];
+  };
   first = 0;
   for (int p = 0; p < capacity; first += piece_at(p++).extent) {
     const View& piece = piece_at(p);
-    launch.put_bound(piece.slot, piece.address - first * piece.strides[dim] * size_of(operand.dtype));
+    launch.put_bound(piece.slot,
+                     piece.address - first * piece.strides[dim] * size_of(operand.dtype));
     for (const int64_t stride : piece.strides) launch.put_index(stride);
   }
   for (int p = 0; p < capacity; ++p) launch.put_bound(piece_at(p).slot + 1);
@@ -117,7 +121,8 @@ void add_padded(Launch& launch, const Problem& problem, const Operand& operand) 
 
 void add_layout(Launch& launch, const Problem& problem, const Operand& operand, int packed_rank) {
   const auto add_plain = [&] {
-    packed_rank ? add_matrix(launch, problem, operand, packed_rank) : add_strided(launch, problem, operand);
+    packed_rank ? add_matrix(launch, problem, operand, packed_rank)
+                : add_strided(launch, problem, operand);
   };
   launch.align(8);
   switch (operand.layout) {
@@ -140,7 +145,8 @@ void add_layout(Launch& launch, const Problem& problem, const Operand& operand, 
 }  // namespace
 
 std::string_view name_of(Access access) {
-  constexpr std::string_view kNames[] = {"kAligned", "kWindow", "kBroadcast", "kTwoRows", "kScattered"};
+  constexpr std::string_view kNames[] = {"kAligned",   "kResident", "kWindow",
+                                         "kBroadcast", "kTwoRows",  "kScattered"};
   return kNames[static_cast<int>(access)];
 }
 
@@ -222,14 +228,10 @@ void add_input(Launch& launch, const Problem& problem, int slot, Access access, 
   launch.spell(", ", name_of(access), ", ", launch.width, ">");
 }
 
-void add_output(Launch& launch, const Problem& problem, int slot, Access access, FanOut fan, int packed_rank) {
-  launch.spell(slot > 0 ? ", " : "", "Output<", slot, fan.copies > 1 ? ", FannedOut<" : ", ");
+void add_output(Launch& launch, const Problem& problem, int slot, Access access, int packed_rank) {
+  launch.spell(slot > 0 ? ", " : "", "Output<", slot, ", ");
   add_layout(launch, problem, problem.outputs()[slot], packed_rank);
-  launch.spell(fan.copies > 1 ? ">, " : ", ", name_of(access), ">");
-  if (fan.copies > 1) {
-    launch.put_index(fan.copies);
-    launch.put_index(fan.stride);
-  }
+  launch.spell(", ", name_of(access), ">");
 }
 
 }  // namespace singe

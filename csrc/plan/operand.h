@@ -7,7 +7,7 @@
 
 namespace singe {
 
-enum class Access : uint8_t { kAligned, kWindow, kBroadcast, kTwoRows, kScattered };
+enum class Access : uint8_t { kAligned, kResident, kWindow, kBroadcast, kTwoRows, kScattered };
 enum class Walk : uint8_t { kEven, kRagged, kShifted };
 
 std::string_view name_of(Access access);
@@ -37,14 +37,11 @@ bool is_congruent(const Operand& a, const Operand& b, int width);
 // The widest pack for which `operands` and the program fit in registers and compile quickly.
 int widest_pack(const Program& program, std::span<const Operand> operands);
 
-// A dim that the output repeats its values along, taken out of the problem.
-struct FanOut {
-  int64_t copies = 1, stride = 0;
-};
-
 // Under a reduction, `packed_rank` is the number of dims on the packed side of its matrix.
-void add_input(Launch& launch, const Problem& problem, int slot, Access access, int packed_rank = 0);
-void add_output(Launch& launch, const Problem& problem, int slot, Access access, FanOut fan = {}, int packed_rank = 0);
+void add_input(Launch& launch, const Problem& problem, int slot, Access access,
+               int packed_rank = 0);
+void add_output(Launch& launch, const Problem& problem, int slot, Access access,
+                int packed_rank = 0);
 
 // The dims of a view, with neighbours merged wherever this view alone allows it.
 struct Merged {

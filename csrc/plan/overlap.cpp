@@ -39,7 +39,8 @@ class Equation {
     if (count == 0) return target == 0;
     const Term& term = terms_[count - 1];
     if (target % term.divisor != 0) return false;
-    const int64_t fewest = std::max<int64_t>(target - term.reach_below + term.stride - 1, 0) / term.stride;
+    const int64_t fewest =
+        std::max<int64_t>(target - term.reach_below + term.stride - 1, 0) / term.stride;
     for (int64_t times = std::min(term.most, target / term.stride); times >= fewest; --times) {
       if (++steps_ > kMostSteps || search(count - 1, target - times * term.stride)) return true;
     }

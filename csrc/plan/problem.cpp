@@ -28,7 +28,8 @@ bool ignores(const Dim& dim, const Operand& operand, const View& view) {
 bool can_merge(const Problem& problem, int inner, int outer) {
   const Dim &fast = problem.dims[inner], &slow = problem.dims[outer];
   const Role needed = slow.role == Role::kReduced ? Role::kReduced : Role::kPlain;
-  if (fast.role != needed || slow.role == Role::kRow || slow.position != fast.position * fast.size) return false;
+  if (fast.role != needed || slow.role == Role::kRow || slow.position != fast.position * fast.size)
+    return false;
   for (const Operand& operand : problem.operands) {
     if (slow.role == Role::kPadded && operand.border != Border::kConstant) return false;
     for (const View& view : operand.views()) {

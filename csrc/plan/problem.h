@@ -27,13 +27,22 @@ struct View {
   uintptr_t end = 0;   // of the storage
   int64_t extent = 0;  // of a piece along the spliced dim, or of an indexed dim
   int64_t indexed_stride = 0;
-  int slot = 0;        // of `address` and `end`, among the bindings
+  int slot = 0;  // of `address` and `end`, among the bindings
   Dims strides;
 };
 
 // Each has a struct of the same name in kernels/, but `kPositions`: that is the last input of a
 // problem with indexed outputs, and only they read it.
-enum class Layout : uint8_t { kStrided, kSpliced, kPadded, kFolded, kIndexed, kImmediate, kCounted, kPositions };
+enum class Layout : uint8_t {
+  kStrided,
+  kSpliced,
+  kPadded,
+  kFolded,
+  kIndexed,
+  kImmediate,
+  kCounted,
+  kPositions
+};
 enum class Border : uint8_t { kConstant, kReflect, kReplicate, kCircular };
 
 struct Operand {

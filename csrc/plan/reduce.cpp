@@ -7,14 +7,16 @@ namespace singe {
 namespace {
 
 // A reduction only reads, and runs at half occupancy, so each thread keeps more loads in flight.
-#define kBytesInFlight knob(20, 64)
-#define kResidentThreads knob(21, 1024)
-#define kMaxLoads knob(34, 16)
+constexpr int kBytesInFlight = 64;
+constexpr int kResidentThreads = 1024;
+constexpr int kMaxLoads = 16;
+constexpr int kMaxThreads = 512;
 constexpr int kMaxValues = 32;      // that a thread holds at once
 constexpr int kMaxStateBytes = 64;  // of all the states of a thread
-#define kRowBytes knob(22, 256)     // that a block reads side by side, if it can
-// Outputs go to more threads until there are this many waves of them, so that the last hardly counts.
-#define kWaves knob(23, 3)
+constexpr int kRowBytes = 256;      // that a block reads side by side, if it can
+// Outputs go to more threads until there are this many waves of them, so that the last hardly
+// counts.
+constexpr int kWaves = 3;
 
 uint64_t lowest_bit(uint64_t mask) { return mask & -mask; }
 int64_t ceil_power(int64_t n) { return std::bit_ceil(uint64_t(n)); }
@@ -65,9 +67,11 @@ struct Matrix {
     const bool dense = leader.layout == Layout::kStrided && leader.view.strides[0] == 1;
     width = dense ? widest_pack(*problem.program, problem.inputs()) : 1;
     if (!along_reduced) width = std::min(width, kMaxStateBytes / std::max(state_bytes, 8));
-    // A window costs about 60 instructions, so narrower aligned packs are better unless they are tiny.
-    const int aligned = std::min<uint64_t>(width, dense ? lowest_bit(runs_of(problem, leader).starts | row_length) : 1);
-    if (aligned * size_of(leader.dtype) >= knob(33, 4) || row_length < knob(35, 8) * width) width = aligned;
+    // A window costs about 60 instructions, so narrower aligned packs are better unless they are
+    // tiny.
+    const int aligned = std::min<uint64_t>(
+        width, dense ? lowest_bit(runs_of(problem, leader).starts | row_length) : 1);
+    if (aligned * size_of(leader.dtype) >= 4 || row_length < width) width = aligned;
     pack_bytes = width * largest_element(problem.inputs());
     slots_per_row = divide_up(row_length, width);
     kept_slots = along_reduced ? kept : kept / row_length * slots_per_row;
@@ -92,18 +96,22 @@ struct Appetite {
 // Gives each output as few threads as coalescing and a full GPU need: merging them costs a round.
 Seating seat_threads(const Matrix& matrix, Appetite appetite, int threads, int64_t resident) {
   const int64_t useful = ceil_power(divide_up(matrix.reduced_slots, appetite.loads));
-  const int64_t needed = std::min(useful, ceil_power(divide_up(kWaves * resident, matrix.kept_slots)));
+  const int64_t needed =
+      std::min(useful, ceil_power(divide_up(kWaves * resident, matrix.kept_slots)));
   const int64_t side_by_side = std::max(kRowBytes / matrix.pack_bytes, 1);
-  const int64_t line = std::max(knob(29, 128) / matrix.pack_bytes, 1);
+  const int64_t line = std::max(kLineBytes / matrix.pack_bytes, 1);
 
   Seating seating = {.threads = threads};
   if (!matrix.along_reduced) {
-    const int64_t across = divide_up(matrix.slots_per_row, divide_up(matrix.slots_per_row, side_by_side));
+    const int64_t across =
+        divide_up(matrix.slots_per_row, divide_up(matrix.slots_per_row, side_by_side));
     const int64_t coalescing = std::min(useful, matrix.interleaved ? divide_up(line, across) : 1);
     seating.far = std::min(std::max(needed, coalescing), threads / across);
-  } else if (matrix.interleaved && matrix.slots_per_row < line && matrix.reduced_slots > matrix.slots_per_row) {
+  } else if (matrix.interleaved && matrix.slots_per_row < line &&
+             matrix.reduced_slots > matrix.slots_per_row) {
     seating.near = std::min<int64_t>(ceil_power(matrix.slots_per_row), kWarpSize);
-    const int64_t across = std::min(matrix.kept_slots, std::max<int64_t>(side_by_side / seating.near, 1));
+    const int64_t across =
+        std::min(matrix.kept_slots, std::max<int64_t>(side_by_side / seating.near, 1));
     seating.far = std::clamp<int64_t>(needed / seating.near, 1, threads / (seating.near * across));
   } else {
     const int64_t lanes = std::min<int64_t>(std::max(needed, std::min(useful, line)), threads);
@@ -115,11 +123,13 @@ Seating seat_threads(const Matrix& matrix, Appetite appetite, int threads, int64
   const int64_t own_slots = divide_up(matrix.reduced_slots, seating.reduced());
   seating.unroll = std::min<int64_t>(appetite.loads, ceil_power(own_slots));
   // Rounds of equal size waste no lanes, but make more kernels: that pays only for large problems.
-  if (own_slots > 0 && own_slots < 4 * appetite.loads && matrix.kept_slots * seating.reduced() >= resident) {
+  if (own_slots > 0 && own_slots < 4 * appetite.loads &&
+      matrix.kept_slots * seating.reduced() >= resident) {
     seating.unroll = divide_up(own_slots, divide_up(own_slots, appetite.loads));
   }
   if (matrix.kept_slots * seating.reduced() >= kWaves * resident) {
-    seating.owned = std::min(appetite.loads / seating.unroll, kMaxStateBytes / appetite.state_bytes);
+    seating.owned =
+        std::min(appetite.loads / seating.unroll, kMaxStateBytes / appetite.state_bytes);
   }
   seating.groups = divide_up(matrix.kept_slots, seating.kept * seating.owned);
   seating.rounds = std::max<int64_t>(divide_up(own_slots, seating.unroll), 1);
@@ -130,8 +140,8 @@ Seating seat_threads(const Matrix& matrix, Appetite appetite, int threads, int64
 Seating choose_seating(const Matrix& matrix, Appetite appetite, int64_t resident) {
   Seating seating = seat_threads(matrix, appetite, 256, resident);
   const bool large = matrix.kept_slots * matrix.reduced_slots >= resident * appetite.loads;
-  const int most = knob(31, 512);
-  while (large && seating.threads < most && seating.groups * seating.threads * 10 < resident * 7) {
+  while (large && seating.threads < kMaxThreads &&
+         seating.groups * seating.threads * 10 < resident * 7) {
     seating = seat_threads(matrix, appetite, 2 * seating.threads, resident);
   }
   return seating;
@@ -180,17 +190,21 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   const CombinerTraits combiner = combiner_of(program, launch.wide_index);
   const Matrix matrix(problem, leader, combiner.state_bytes);
   const Role packed_role = problem.dims[0].role;
-  reorder(problem, order_by(problem.rank(), [&](int d) { return problem.dims[d].role != packed_role; }));
+  reorder(problem,
+          order_by(problem.rank(), [&](int d) { return problem.dims[d].role != packed_role; }));
   const int width = launch.width = matrix.width;
   const int kept_width = matrix.along_reduced ? 1 : width;
   const bool even = matrix.row_length % width == 0;
 
   int loaded = 0;
   for (const Operand& input : problem.inputs()) {
-    if (input.layout == Layout::kStrided && input.view.strides[0] != 0) loaded += width * size_of(input.dtype);
+    if (input.layout == Layout::kStrided && input.view.strides[0] != 0)
+      loaded += width * size_of(input.dtype);
   }
-  const int affordable = program.nodes.size() > 32 ? 1 : std::min(kMaxLoads, std::max(kMaxValues / width, 1));
-  const int loads = std::bit_floor(unsigned(std::clamp(kBytesInFlight / std::max(loaded, 1), 1, affordable)));
+  const int affordable =
+      program.nodes.size() > 32 ? 1 : std::min(kMaxLoads, std::max(kMaxValues / width, 1));
+  const int loads =
+      std::bit_floor(unsigned(std::clamp(kBytesInFlight / std::max(loaded, 1), 1, affordable)));
   const int slot_state_bytes = kept_width * combiner.state_bytes;
   const int64_t resident = int64_t(target.multiprocessors) * kResidentThreads;
   const Seating seating = choose_seating(matrix, {loads, slot_state_bytes}, resident);
@@ -202,10 +216,12 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   const int thread_state_bytes = seating.owned * slot_state_bytes;
   launch.blocks = groups * splits;
   launch.pack_bytes = matrix.pack_bytes;
-  if (program.nodes.size() <= 32 && loaded <= kBytesInFlight) launch.resident_blocks = kResidentThreads / launch.threads;
+  if (program.nodes.size() <= 32 && loaded <= kBytesInFlight)
+    launch.resident_blocks = kResidentThreads / launch.threads;
   if (seating.far > 1) launch.shared_bytes = launch.threads * thread_state_bytes;
   if (splits > 1) {
-    launch.workspace_bytes = round_up(groups, 2) * 8 + launch.blocks * seating.kept * thread_state_bytes;
+    launch.workspace_bytes =
+        round_up(groups, 2) * 8 + launch.blocks * seating.kept * thread_state_bytes;
   }
 
   launch.put_index(matrix.kept_slots);
@@ -223,10 +239,11 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   launch.put_offsets(positions.sizes, positions.strides);
 
   const ProgramOutput& result = program.outputs[0];
-  launch.spell("Reduce<Program, ", combiner.name, "<", traits(program.nodes[result.node].dtype).device_type,
-               matrix.along_reduced ? ">, kReduced, " : ">, kKept, ",
-               name_of(even ? Walk::kEven : Walk::kRagged), ", ", width, ", ", seating.owned, ", ",
-               seating.unroll, splits > 1 ? ", true, " : ", false, ", positions.sizes.size(), ", List<");
+  launch.spell(
+      "Reduce<Program, ", combiner.name, "<", traits(program.nodes[result.node].dtype).device_type,
+      matrix.along_reduced ? ">, kReduced, " : ">, kKept, ",
+      name_of(even ? Walk::kEven : Walk::kRagged), ", ", width, ", ", seating.owned, ", ",
+      seating.unroll, splits > 1 ? ", true, " : ", false, ", positions.sizes.size(), ", List<");
   for (int slot = 0; slot < std::ssize(problem.inputs()); ++slot) {
     const Operand& input = problem.operands[slot];
     add_input(launch, problem, slot, access_for(input, runs_of(problem, input), width, even),

@@ -30,17 +30,17 @@ Launch plan_rotary(const Problem& problem, const Target& target) {
   const int width = launch.width = grain & -grain;
   const int64_t slots = (channels - half) / width;
   const bool small = problem.elements() < int64_t(target.multiprocessors) * 4096 * width;
-  const int group = small ? 1 : knob(40, 2) * (width < 4 ? 2 : 1);
+  const int group = small ? 1 : width < 4 ? 4 : 2;
   const int64_t groups = divide_up(heads, group);
   const int64_t items = slots * tokens * groups * problem.dims[kBatch].size;
   const Dims& order = y.pieces[0].strides;
   const bool heads_are_inner = order[kHeads] < order[kTokens];
-  launch.threads = knob(41, 128);
+  launch.threads = 128;
   launch.blocks = divide_up(items, launch.threads);
   launch.pack_bytes = width * size_of(y.dtype);
 
-  launch.spell("Rotary<Program, ", traits(x.dtype).device_type, ", ", traits(cos.dtype).device_type, ", ",
-               traits(y.dtype).device_type, rotation.interleaved ? ", true" : ", false",
+  launch.spell("Rotary<Program, ", traits(x.dtype).device_type, ", ", traits(cos.dtype).device_type,
+               ", ", traits(y.dtype).device_type, rotation.interleaved ? ", true" : ", false",
                rotation.transposed ? ", true, " : ", false, ", width, ", ", group, ">");
   for (const Operand* operand : {&x, &y, &cos, &sin}) {
     for (const View& view : operand->views()) put_heads(launch, view);
@@ -48,7 +48,8 @@ Launch plan_rotary(const Problem& problem, const Target& target) {
   launch.put_divider(slots);
   launch.put_divider(heads_are_inner ? groups : tokens);
   launch.put_divider(heads_are_inner ? tokens : groups);
-  for (const int64_t field : {items, half / width, half, x.pieces[0].extent, heads, int64_t(heads_are_inner)}) {
+  for (const int64_t field :
+       {items, half / width, half, x.pieces[0].extent, heads, int64_t(heads_are_inner)}) {
     launch.put_index(field);
   }
   launch.align(8);

@@ -36,8 +36,9 @@ bool is_worth_tiling(Problem part) {
   if (part.elements() * size_of(part.operands[0].dtype) < kSmallestPartBytes) return false;
   simplify(part, part.outputs()[0].view);
   // Parts that interleave finely in the output would each write fractions of its sectors.
-  const int64_t row_bytes = runs_of(part, part.outputs()[0]).length * size_of(part.outputs()[0].dtype);
-  return row_bytes >= 128 && wants_tiles(part);
+  const int64_t row_bytes =
+      runs_of(part, part.outputs()[0]).length * size_of(part.outputs()[0].dtype);
+  return row_bytes >= kLineBytes && wants_tiles(part);
 }
 
 size_t most_pieces(const Problem& problem) {

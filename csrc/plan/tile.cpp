@@ -8,9 +8,11 @@
 namespace singe {
 namespace {
 
-#define kTileBytes knob(14, 16 << 10)
+// Half as much leaves bytes 64-byte rows, and twice as much leaves too few blocks on a
+// multiprocessor.
+constexpr int kTileBytes = 16 << 10;
 // A smaller problem lives in L2, and waits for a tile's barrier longer than for scattered reads.
-#define kSmallestTiled knob(15, 1 << 16)
+constexpr int kSmallestTiled = 1 << 16;
 constexpr int kBankRow = 128;
 constexpr int64_t kLargeInput = 4 << 20;
 
@@ -37,7 +39,9 @@ struct Tiling {
   int64_t row_length() const { return run_scale * box[run_rank - 1]; }
   int64_t staged(int dim) const { return box[dim] + (dim == run_rank - 1 ? halo : 0); }
   int64_t tiles(int dim) const { return divide_up(problem.dims[dim].size, box[dim]); }
-  int64_t last_extent(int dim) const { return problem.dims[dim].size - (tiles(dim) - 1) * box[dim]; }
+  int64_t last_extent(int dim) const {
+    return problem.dims[dim].size - (tiles(dim) - 1) * box[dim];
+  }
 
   // The bitwise or of the addresses, in elements, at which rows of `output` start.
   uint64_t row_starts(const Operand& output) const {
@@ -59,7 +63,7 @@ struct Tiling {
 
 // Where an input's part of a tile lies in shared memory.
 struct Staging {
-  Dims shared_strides;                           // in bytes, for each dim
+  Dims shared_strides;                          // in bytes, for each dim
   Dims run_counts, global_pitch, shared_pitch;  // of the dims that number its runs
   int64_t run_bytes, granules_per_run, bytes;
 
@@ -115,11 +119,12 @@ int64_t add_staged(Launch& launch, const Tiling& tiling, int slot) {
     step += column % columns.sizes[dim] * columns.strides[dim];
     column /= columns.sizes[dim];
   }
-  const int k = step == 0 || knob(16, 0) ? 0 : std::countr_zero(uint64_t(step));
+  const int k = step == 0 ? 0 : std::countr_zero(uint64_t(step));
   const int swizzle_mask = ((1 << std::min(k, 7)) - 1) & (kBankRow - kGranule);
 
-  launch.spell("Staged<", slot, ", ", type, ", ", tiling.problem.rank(), ", ", tiling.run_rank, ", ",
-               columns.sizes.size(), ", ", staging.run_counts.size(), swizzle_mask ? ", true" : ", false",
+  launch.spell("Staged<", slot, ", ", type, ", ", tiling.problem.rank(), ", ", tiling.run_rank,
+               ", ", columns.sizes.size(), ", ", staging.run_counts.size(),
+               swizzle_mask ? ", true" : ", false",
                reads_ahead(tiling.problem, input) ? ", true>" : ", false>");
   launch.put_bound_pair(input.view.slot, input.view.address);
   for (const int64_t stride : input.view.strides) launch.put_index(stride);
@@ -144,8 +149,8 @@ void add_tile_output(Launch& launch, const Tiling& tiling, int slot, Walk walk) 
   const bool dense = output.view.strides[0] == 1;
   const bool aligned = walk == Walk::kShifted ? is_congruent(output, anchor, launch.width)
                                               : tiling.row_starts(output) % launch.width == 0;
-  launch.spell(slot > 0 ? ", " : "", "TileOutput<", slot, ", ", traits(output.dtype).device_type, ", ",
-               tiling.problem.rank(), ", ",
+  launch.spell(slot > 0 ? ", " : "", "TileOutput<", slot, ", ", traits(output.dtype).device_type,
+               ", ", tiling.problem.rank(), ", ",
                name_of(dense && aligned ? Access::kAligned : Access::kScattered), ">");
   launch.put_bound(output.view.slot, output.view.address);
   for (const int64_t stride : output.view.strides) launch.put_index(stride);
@@ -170,21 +175,22 @@ std::optional<Launch> plan_tiling(Tiling tiling) {
   const uint64_t lengths =
       tiling.row_length() | tiling.run_scale * tiling.last_extent(tiling.run_rank - 1);
   int width = anchor.view.strides[0] == 1 ? widest_pack(*problem.program, problem.operands) : 1;
-  width = std::min(width, knob(17, 16));
-  while (width > 1 && (starts | lengths) % width != 0 && tiling.row_length() < 4 * width) width /= 2;
-  const int sector = std::max(knob(28, 32) / size_of(anchor.dtype), width);
+  while (width > 1 && (starts | lengths) % width != 0 && tiling.row_length() < 4 * width)
+    width /= 2;
+  const int sector = std::max(kSector / size_of(anchor.dtype), width);
   const bool cuts_rows = tiling.tiles(tiling.run_rank - 1) > 1 && anchor.view.strides[0] == 1;
   while (cuts_rows && tiling.row_length() % width != 0) width /= 2;
   const bool whole_sectors = tiling.row_length() % sector == 0 && tiling.row_length() >= 2 * sector;
   const int handover = cuts_rows && whole_sectors ? sector : width;
-  const Walk walk = starts % handover ? Walk::kShifted : lengths % width ? Walk::kRagged : Walk::kEven;
+  const Walk walk = starts % handover ? Walk::kShifted
+                    : lengths % width ? Walk::kRagged
+                                      : Walk::kEven;
   if (walk == Walk::kShifted && cuts_rows) {
     const int64_t lowest_bit = starts & -starts;
     tiling.halo = divide_up(handover - lowest_bit, tiling.run_scale);
   }
   launch.width = width;
   launch.pack_bytes = width * largest_element(problem.operands);
-  launch.resident_blocks = knob(10, 0);
 
   launch.blocks = 1;
   Dims periods(problem.rank(), 1);
@@ -220,7 +226,8 @@ std::optional<Launch> plan_tiling(Tiling tiling) {
 }  // namespace
 
 bool wants_tiles(const Problem& problem) {
-  if (problem.rank() == 1 || !only_strided(problem) || problem.elements() * largest_element(problem.operands) < kSmallestTiled) {
+  if (problem.rank() == 1 || !only_strided(problem) ||
+      problem.elements() * largest_element(problem.operands) < kSmallestTiled) {
     return false;
   }
   return std::ranges::any_of(problem.inputs(),

@@ -22,7 +22,7 @@ void require_category(std::string_view operation, DType dtype, int categories) {
     if (categories & category) expected += (expected.empty() ? "" : " or ") + std::string(name);
   }
   throw Unsupported("expected " + expected + " operands for " + std::string(operation) +
-                         ", but got " + std::string(traits(dtype).name));
+                    ", but got " + std::string(traits(dtype).name));
 }
 
 NodeId Builder::emit(const Node& node) {
@@ -85,12 +85,13 @@ Value Builder::choose(Value condition, Value a, Value b) {
   if (a.dtype != dtype) a = cast(a, dtype);
   if (b.dtype != dtype) b = cast(b, dtype);
   // Stored values pass through bit for bit. Only beside a computed one do they widen.
-  const bool stored = program_.nodes[a.node].dtype == dtype && program_.nodes[b.node].dtype == dtype;
+  const bool stored =
+      program_.nodes[a.node].dtype == dtype && program_.nodes[b.node].dtype == dtype;
   const DType held = stored ? dtype : computed(dtype);
-  const NodeId node = emit(
-      {Op::where,
-       held,
-       {convert(condition.node, DType::Bool), convert(a.node, held), convert(b.node, held)}});
+  const NodeId node =
+      emit({Op::where,
+            held,
+            {convert(condition.node, DType::Bool), convert(a.node, held), convert(b.node, held)}});
   return {this, node, dtype, std::max({condition.kind, a.kind, b.kind, Kind::scalar})};
 }
 
@@ -106,7 +107,8 @@ Value Builder::apply(Op op, std::span<const Value> arguments) {
   if (row.typing == Typing::Floating) dtype = floating(dtype);
 
   Node node = {op, row.typing == Typing::Predicate ? DType::Bool : computed(dtype)};
-  for (int a = 0; a < row.arity; ++a) node.args[a] = promoted(arguments[a], dtype, row.numbers).node;
+  for (int a = 0; a < row.arity; ++a)
+    node.args[a] = promoted(arguments[a], dtype, row.numbers).node;
   return {this, emit(node), row.typing == Typing::Predicate ? DType::Bool : dtype,
           std::max(strongest_kind(arguments), Kind::scalar)};
 }

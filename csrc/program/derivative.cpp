@@ -4,8 +4,8 @@
 #include <numeric>
 #include <tuple>
 
-#include "support/memo.h"
 #include "program/partials.h"
+#include "support/memo.h"
 
 namespace singe {
 namespace {
@@ -73,7 +73,9 @@ bool carries_gradient(const Program& program, const ProgramOutput& output) {
 }
 
 NodeId node_of_input(const Program& program, int input) {
-  const auto reads_it = [&](const Node& node) { return node.op == Op::input && node.payload == input; };
+  const auto reads_it = [&](const Node& node) {
+    return node.op == Op::input && node.payload == input;
+  };
   return std::ranges::find_if(program.nodes, reads_it) - program.nodes.begin();
 }
 
@@ -120,7 +122,8 @@ const std::vector<int>& differentiable_inputs(const Program& program) {
     const Flow flow = gradients(program, derivation);
     std::vector<int> inputs;
     for (size_t id = 0; id < flow.size(); ++id) {
-      if (flow[id] && program.nodes[id].op == Op::input) inputs.push_back(program.nodes[id].payload);
+      if (flow[id] && program.nodes[id].op == Op::input)
+        inputs.push_back(program.nodes[id].payload);
     }
     std::ranges::sort(inputs);
     return inputs;

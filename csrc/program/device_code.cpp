@@ -35,9 +35,11 @@ class Writer {
   // A thread's lanes of a row in, and out. There is a loop over them between one row reduction and
   // the next, and what is the same for the whole row stays outside the loops.
   std::string row_program() {
-    code_ << "struct Program {\n  template <class Team, int kLanes>\n  static SINGE_FN void run(const Team& team";
+    code_ << "struct Program {\n  template <class Team, int kLanes>\n  static SINGE_FN void "
+             "run(const Team& team";
     for (size_t i = 0; i < program_.inputs.size(); ++i) {
-      code_ << ", const Lanes<" << traits(program_.inputs[i].dtype).device_type << ", kLanes>& in" << i;
+      code_ << ", const Lanes<" << traits(program_.inputs[i].dtype).device_type << ", kLanes>& in"
+            << i;
     }
     for (size_t o = 0; o < program_.outputs.size(); ++o) {
       code_ << ", " << type_of(program_.outputs[o].node) << " (&out" << o << ")[kLanes]";
@@ -48,7 +50,8 @@ class Writer {
     for (int stage = 0, last = std::ranges::max(stages); stage <= last; ++stage) {
       for (NodeId id = 0; id < count_; ++id) {
         if (stages[id] != stage) continue;
-        varies_[id] ? void(code_ << "    " << type_of(id) << " v" << id << "[kLanes];\n") : define(id);
+        varies_[id] ? void(code_ << "    " << type_of(id) << " v" << id << "[kLanes];\n")
+                    : define(id);
       }
       code_ << "#pragma unroll\n    for (int k = 0; k < kLanes; ++k) {\n";
       for (NodeId id = 0; id < count_; ++id) {

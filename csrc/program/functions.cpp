@@ -49,8 +49,13 @@ Value masked_fill(Builder& builder, Arguments x) {
 const std::vector<Function>& functions() {
   static const auto& table = *[] {
     auto* all = new std::vector<Function>{
-        {"square", 1, {}, [](Builder& b, Arguments x) { return apply(Op::pow, x[0], b.integer(2)); }},
-        {"squared_difference", 2, {},
+        {"square",
+         1,
+         {},
+         [](Builder& b, Arguments x) { return apply(Op::pow, x[0], b.integer(2)); }},
+        {"squared_difference",
+         2,
+         {},
          [](Builder&, Arguments x) { return square(apply(Op::sub, x[0], x[1])); }},
         {"add_scaled", 3, {}, scaled<Op::add>},
         {"sub_scaled", 3, {}, scaled<Op::sub>},
@@ -59,7 +64,9 @@ const std::vector<Function>& functions() {
         {"logical_and", 2, {}, logical<Op::bitwise_and>},
         {"logical_or", 2, {}, logical<Op::bitwise_or>},
         {"logical_xor", 2, {}, logical<Op::bitwise_xor>},
-        {"logical_not", 1, {},
+        {"logical_not",
+         1,
+         {},
          [](Builder&, Arguments x) { return apply(Op::bitwise_not, truth(x[0])); }},
         {"swiglu", 2, {}, gated<Op::silu>},
         {"geglu", 2, {}, gated<Op::gelu>},
@@ -111,7 +118,9 @@ void reduce_norm(Value magnitude, DType dtype, double order) {
   Builder& builder = *magnitude.builder;
   if (std::isnan(order)) throw Refusal("expected a number for the order of a norm, but got nan");
   if (order == 0) {
-    builder.reduce(Combiner::sum, builder.cast(truth(magnitude), computed(dtype)), dtype);
+    // A zero counts as itself, which gives the count a derivative, of zero, as torch's has.
+    builder.reduce(Combiner::sum, apply(Op::where, magnitude, builder.integer(1), magnitude),
+                   dtype);
   } else if (order == 1) {
     builder.reduce(Combiner::sum, magnitude, dtype);
   } else if (std::isinf(order)) {

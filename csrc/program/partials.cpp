@@ -19,7 +19,8 @@ Value extremum(Value seed, Value own, Value other, Op loses) {
 }
 
 Value power(Op op, int which, Value seed, Value base, Value exponent, Value result) {
-  if (which == 0) return where(equal(exponent, 0), 0.0, seed * exponent * apply(op, base, exponent - 1));
+  if (which == 0)
+    return where(equal(exponent, 0), 0.0, seed * exponent * apply(op, base, exponent - 1));
   return seed * where(equal(base, 0) & (exponent >= 0), 0.0, result * apply(Op::log, base));
 }
 

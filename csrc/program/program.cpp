@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "support/memo.h"
 #include "program/text.h"
+#include "support/memo.h"
 
 namespace singe {
 namespace {
@@ -37,7 +37,8 @@ std::vector<int> inputs_read_by(const Program& program, std::span<const ProgramO
   const std::vector<bool> reached = reachable(program, outputs);
   std::vector<int> inputs;
   for (size_t id = 0; id < program.nodes.size(); ++id) {
-    if (reached[id] && program.nodes[id].op == Op::input) inputs.push_back(program.nodes[id].payload);
+    if (reached[id] && program.nodes[id].op == Op::input)
+      inputs.push_back(program.nodes[id].payload);
   }
   std::ranges::sort(inputs);
   return inputs;
@@ -50,7 +51,8 @@ const Program& intern(Program program) {
   drop_dead_nodes(program);
   const std::string text = to_text(program);
   return programs.get(text, [&] {
-    for (ProgramOutput& output : program.outputs) output.inputs = inputs_read_by(program, {&output, 1});
+    for (ProgramOutput& output : program.outputs)
+      output.inputs = inputs_read_by(program, {&output, 1});
     program.text = text;
     program.row_steps = std::ranges::count_if(program.nodes, is_row_step, &Node::op);
     return std::move(program);
@@ -99,7 +101,8 @@ const Program& conversion(DType from, DType to) {
     auto* programs = new std::vector<const Program*>;
     for (size_t index = 0; index < std::size(kDTypes); ++index) {
       const auto dtype = static_cast<DType>(index);
-      programs->push_back(&intern({{{dtype, Kind::tensor}}, {{Op::input, dtype}}, {{0, dtype}}, {}}));
+      programs->push_back(
+          &intern({{{dtype, Kind::tensor}}, {{Op::input, dtype}}, {{0, dtype}}, {}}));
     }
     return programs;
   }();

@@ -14,7 +14,9 @@ namespace singe {
 // each element's coordinate along it.
 enum class Kind : uint8_t { number, scalar, tensor, position };
 
-constexpr bool is_given_a_number(Kind kind) { return kind == Kind::number || kind == Kind::position; }
+constexpr bool is_given_a_number(Kind kind) {
+  return kind == Kind::number || kind == Kind::position;
+}
 
 using NodeId = int32_t;
 
@@ -51,7 +53,9 @@ struct Program {
   int row_steps = 0;
 
   bool reduces() const { return outputs[0].combiner != Combiner::none; }
-  bool only_copies() const { return inputs.size() == 1 && nodes.size() == 1 && outputs.size() == 1; }
+  bool only_copies() const {
+    return inputs.size() == 1 && nodes.size() == 1 && outputs.size() == 1;
+  }
 };
 
 // Drops the nodes that no output needs, and returns the one copy of the result.

@@ -101,7 +101,8 @@ class Parser {
       require_within(++outputs_, kMaxOutputs, "outputs");
       first == "output" ? builder_->output(value()) : reduction();
     } else {
-      if (value_number(first) != values_.size()) expected("%" + std::to_string(values_.size()), first);
+      if (value_number(first) != values_.size())
+        expected("%" + std::to_string(values_.size()), first);
       if (const std::string_view sign = word(); sign != "=") expected("=", sign);
       values_.push_back(definition());
     }
@@ -180,7 +181,9 @@ std::string to_text(const Program& program) {
     }
     text.back() = '\n';
   };
-  const auto name_of = [](size_t number) { return std::string("%").append(std::to_string(number)); };
+  const auto name_of = [](size_t number) {
+    return std::string("%").append(std::to_string(number));
+  };
   // Every conversion is spelled out, so the default float must leave numbers as they are.
   line({kMagic, std::to_string(kVersion), traits(DType::F64).name});
 

@@ -18,7 +18,8 @@ using Result = int;
 using ProgramHandle = struct _nvrtcProgram*;
 
 std::vector<std::string> nvrtc_candidates() {
-  if (SINGE_CUDA_MAJOR == 0) throw std::runtime_error("compiling kernels needs a CUDA build of torch");
+  if (SINGE_CUDA_MAJOR == 0)
+    throw std::runtime_error("compiling kernels needs a CUDA build of torch");
   // torch's wheels load their own NVRTC at import, and the name finds that one.
   return {"libnvrtc.so." + std::to_string(SINGE_CUDA_MAJOR)};
 }
@@ -80,7 +81,8 @@ std::string target_option(int architecture) {
     if (known < architecture) newest = std::max(newest, known);
   }
   if (newest == 0) {
-    throw std::runtime_error("sm_" + std::to_string(architecture) + " is older than this NVRTC supports");
+    throw std::runtime_error("sm_" + std::to_string(architecture) +
+                             " is older than this NVRTC supports");
   }
   return "--gpu-architecture=compute_" + std::to_string(newest);
 }
@@ -110,9 +112,10 @@ std::string compile(const std::string& source, int architecture) {
   for (const std::string& option : option_texts) options.push_back(option.c_str());
 
   ProgramHandle program;
-  api.check(api.nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", names.size(), texts.data(),
-                                   names.data()));
-  const std::unique_ptr<ProgramHandle, Result (*)(ProgramHandle*)> owner(&program, api.nvrtcDestroyProgram);
+  api.check(api.nvrtcCreateProgram(&program, source.c_str(), "kernel.cu", names.size(),
+                                   texts.data(), names.data()));
+  const std::unique_ptr<ProgramHandle, Result (*)(ProgramHandle*)> owner(&program,
+                                                                         api.nvrtcDestroyProgram);
   if (const Result result = api.nvrtcCompileProgram(program, options.size(), options.data())) {
     const std::string log = api.read(program, api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog);
     throw std::runtime_error(std::string("could not compile a kernel: ") +

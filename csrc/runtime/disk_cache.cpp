@@ -18,7 +18,9 @@ namespace fs = std::filesystem;
 constexpr uintmax_t kMostBytes = 256 << 20;
 constexpr int kWritesBetweenTrims = 256;
 
-std::string hash_of(std::string_view bytes) { return std::to_string(std::hash<std::string_view>{}(bytes)); }
+std::string hash_of(std::string_view bytes) {
+  return std::to_string(std::hash<std::string_view>{}(bytes));
+}
 
 // An entry begins with its whole key, so a clash of file names is a miss too.
 std::string preamble(const std::string& key, std::string_view image) {
@@ -44,7 +46,8 @@ std::optional<fs::path> private_folder() {
 void trim(const fs::path& folder) {
   std::error_code error;
   std::vector<std::tuple<fs::file_time_type, uintmax_t, fs::path>> entries;
-  for (fs::directory_iterator at(folder, error); at != fs::directory_iterator(); at.increment(error)) {
+  for (fs::directory_iterator at(folder, error); at != fs::directory_iterator();
+       at.increment(error)) {
     const uintmax_t size = at->file_size(error);
     if (!error) entries.emplace_back(at->last_write_time(error), size, at->path());
   }
@@ -63,7 +66,8 @@ fs::path cache_root() {
     return fs::path(value ? value : "");
   };
   if (const fs::path chosen = folder_in("SINGE_CACHE_DIR"); !chosen.empty()) return chosen;
-  if (const fs::path caches = folder_in("XDG_CACHE_HOME"); !caches.empty()) return caches / "singe-ops";
+  if (const fs::path caches = folder_in("XDG_CACHE_HOME"); !caches.empty())
+    return caches / "singe-ops";
   const fs::path home = folder_in("HOME");
   return home.empty() ? home : home / ".cache" / "singe-ops";
 }
@@ -92,7 +96,8 @@ void write_cached(const std::string& key, const std::string& image) {
   const std::string entry = preamble(key, image) + image;
   const bool written = write(descriptor, entry.data(), entry.size()) == std::ssize(entry);
   close(descriptor);
-  if (!written || rename(draft.c_str(), (*folder / hash_of(key)).c_str()) != 0) unlink(draft.c_str());
+  if (!written || rename(draft.c_str(), (*folder / hash_of(key)).c_str()) != 0)
+    unlink(draft.c_str());
 
   static std::atomic<int> writes = 0;
   if (writes++ % kWritesBetweenTrims == 0) trim(*folder);

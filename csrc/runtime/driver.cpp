@@ -1,8 +1,5 @@
 #include "runtime/driver.h"
 
-
-
-
 #include "runtime/shared_library.h"
 #include "support/memo.h"
 
@@ -110,8 +107,9 @@ KernelHandle load_kernel(const Gpu& gpu, const std::string& image, const std::st
   const RelaxedCapture relaxed;
   void *library, *function;
   KernelHandle kernel;
-  check(driver().cuLibraryLoadData(&library, image.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0),
-        "loading a kernel");
+  check(
+      driver().cuLibraryLoadData(&library, image.c_str(), nullptr, nullptr, 0, nullptr, nullptr, 0),
+      "loading a kernel");
   check(driver().cuLibraryGetKernel(&kernel, library, name.c_str()), "finding a kernel");
   check(driver().cuKernelGetFunction(&function, kernel), "loading a kernel");
   return kernel;
@@ -121,8 +119,9 @@ void launch_kernel(const Gpu& gpu, KernelHandle kernel, Grid grid, void* stream,
   const ContextScope context(gpu);
   // From sm_90 on, a kernel may be set up while the one before it drains.
   LaunchAttribute overlap = {kProgrammaticStreamSerialization, {1}};
-  const LaunchConfig config = {{grid.blocks, 1, 1}, {grid.threads, 1, 1}, grid.shared_bytes,
-                               stream,              &overlap,             gpu.architecture >= 90};
+  const LaunchConfig config = {
+      {grid.blocks, 1, 1},   {grid.threads, 1, 1}, grid.shared_bytes, stream, &overlap,
+      gpu.architecture >= 90};
   check(driver().cuLaunchKernelEx(&config, kernel, &parameters, nullptr), "launching a kernel");
 }
 

@@ -6,21 +6,21 @@
 
 #define SINGE_FN inline
 #define SINGE_OUTLINED inline
-#define SINGE_KERNEL(name, Kernel, min_blocks)                 \
+#define SINGE_KERNEL(name, Kernel, min_blocks)                  \
   extern "C" const unsigned emulated_threads = singe::kThreads; \
-  extern "C" void emulated_kernel(const void* parameters) {    \
-    Kernel kernel;                                             \
-    memcpy(&kernel, parameters, sizeof kernel);                \
-    kernel.run();                                              \
+  extern "C" void emulated_kernel(const void* parameters) {     \
+    Kernel kernel;                                              \
+    memcpy(&kernel, parameters, sizeof kernel);                 \
+    kernel.run();                                               \
   }
 
 #define memcpy __builtin_memcpy
 
-#define SINGE_MATH(name, parameters, arguments)                          \
-  template <class T>                                                     \
-  T name parameters {                                                    \
-    if constexpr (sizeof(T) == 4) return __builtin_##name##f arguments;  \
-    return __builtin_##name arguments;                                   \
+#define SINGE_MATH(name, parameters, arguments)                         \
+  template <class T>                                                    \
+  T name parameters {                                                   \
+    if constexpr (sizeof(T) == 4) return __builtin_##name##f arguments; \
+    return __builtin_##name arguments;                                  \
   }
 #define SINGE_MATH1(name) SINGE_MATH(name, (T x), (x))
 #define SINGE_MATH2(name) SINGE_MATH(name, (T x, T y), (x, y))
@@ -58,7 +58,7 @@ inline u32 shuffle_xor(u32 word, u32 lane_mask) {
   return emulated_exchange(word, false)[(thread_index() ^ lane_mask) % kWarpSize];
 }
 
-template <int kBytes, bool kWholeLine = false>
+template <int kBytes, Caching = Caching::kPlain>
 Words<kBytes> load_global(const void* from) {
   Words<kBytes> words;
   emulated_load(&words, from, kBytes, kBytes);
@@ -83,7 +83,9 @@ void store_shared(u32 offset, Words<kBytes> words) {
 }
 
 template <bool kAhead>
-void stage_async(u32 offset, const void* from, u32 bytes) { emulated_stage(offset, from, bytes); }
+void stage_async(u32 offset, const void* from, u32 bytes) {
+  emulated_stage(offset, from, bytes);
+}
 inline void wait_for_staging() { emulated_wait_for_staging(); }
 
 template <class T>
@@ -111,7 +113,9 @@ inline u64 atomic_increment(u64* word) {
 inline u32 count_bits(u32 word) { return __builtin_popcount(word); }
 inline u32 multiply_high(u32 a, u32 b) { return u64(a) * b >> 32; }
 inline u64 multiply_high(u64 a, u64 b) { return static_cast<unsigned __int128>(a) * b >> 64; }
-inline u32 funnel_shift(u32 low, u32 high, u32 shift) { return (u64(high) << 32 | low) >> shift % 32; }
+inline u32 funnel_shift(u32 low, u32 high, u32 shift) {
+  return (u64(high) << 32 | low) >> shift % 32;
+}
 
 inline f32 half_to_float(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 inline u16 float_to_half(f32 value) { return __builtin_bit_cast(u16, _Float16(value)); }
@@ -122,7 +126,9 @@ inline u16 float_to_bfloat(f32 value) {
   return value != value ? 0x7fff : kept + (dropped > 0x8000 || (dropped == 0x8000 && kept % 2));
 }
 
-inline f32 max_or_nan(f32 a, f32 b) { return a != a || b != b ? a + b : a == b && a == 0 ? a + b : fmax(a, b); }
+inline f32 max_or_nan(f32 a, f32 b) {
+  return a != a || b != b ? a + b : a == b && a == 0 ? a + b : fmax(a, b);
+}
 inline f32 exp2_term(f32 x) { return x < -126 ? 0 : __builtin_exp2f(x); }
 
 }  // namespace singe

@@ -72,7 +72,8 @@ void check_global(const void* pointer, unsigned bytes, unsigned alignment, bool 
   require(address % alignment == 0, "a misaligned access to global memory");
   for (int64_t range = 0; range < machine.launch->ranges; ++range) {
     const uintptr_t* bounds = machine.launch->bounds + 2 * range;
-    if (address >= (loads ? bounds[0] / 16 * 16 : bounds[0]) && address + bytes <= bounds[1]) return;
+    if (address >= (loads ? bounds[0] / 16 * 16 : bounds[0]) && address + bytes <= bounds[1])
+      return;
   }
   require(false, loads ? "a load out of bounds" : "a store out of bounds");
 }
@@ -108,7 +109,8 @@ void run_block() {
       machine.thread = machine.block % 2 ? count - 1 - turn : turn;
       if (!self().done) swapcontext(&machine.scheduler, &self().context);
     }
-    if (machine.fault.empty() && machine.progress == before) machine.fault = "a barrier that not all reach";
+    if (machine.fault.empty() && machine.progress == before)
+      machine.fault = "a barrier that not all reach";
     if (!machine.fault.empty()) return;
   }
 }
@@ -143,7 +145,8 @@ unsigned emulated_block() { return machine.block; }
 void emulated_wait_for_previous_kernel() { self().may_touch_memory = true; }
 
 const unsigned* emulated_exchange(unsigned word, bool whole_block) {
-  Barrier& barrier = whole_block ? machine.barriers.back() : machine.barriers[machine.thread / kWarpSize];
+  Barrier& barrier =
+      whole_block ? machine.barriers.back() : machine.barriers[machine.thread / kWarpSize];
   const unsigned size = whole_block ? machine.threads.size() : kWarpSize, round = barrier.round;
   std::vector<unsigned>& words = barrier.words[round % 2];
   words.resize(size);
@@ -166,7 +169,8 @@ void emulated_store(void* global, const void* from, unsigned bytes) {
 
 void emulated_load_shared(void* to, unsigned offset, unsigned bytes) {
   check_shared(offset, bytes);
-  require(!std::memchr(&machine.shared_written[offset], 0, bytes), "a load of unwritten shared memory");
+  require(!std::memchr(&machine.shared_written[offset], 0, bytes),
+          "a load of unwritten shared memory");
   std::memcpy(to, &machine.shared[offset], bytes);
 }
 

@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+NATIVE := $(wildcard csrc/*/*) setup.py singe_ops/_build.py
+CPP := $(wildcard csrc/*/* tests/*/*.h tests/*/*.cpp tests/*/*.cuh)
+
+.PHONY: demo test lint format sanitize clean
+
+demo: .venv/built
+	$(BIN)/python -m singe_ops demo
+
+test: .venv/built .venv/has-dev
+	$(BIN)/python -m pytest -n auto --maxprocesses 14
+
+lint: .venv/built .venv/has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: .venv/has-dev
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CPP)
+
+# Without torch's caching allocator, so that each tensor has bounds of its own.
+sanitize: .venv/built .venv/has-dev
+	for tool in memcheck racecheck; do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
+	    --kernel-name kns=singe_ $(BIN)/python -m pytest -m "sanitize and cuda" || exit; \
+	done
+
+clean:
+	rm -rf build singe_ops/*.so .venv/built
+
+.venv/has-torch: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "torch>=2.11,<2.15" "setuptools>=77" wheel ninja numpy
+	touch $@
+
+# The library must be built against the torch that will load it, hence no build isolation.
+.venv/built: .venv/has-torch $(NATIVE)
+	$(BIN)/pip install --quiet --no-build-isolation --editable .
+	touch $@
+
+.venv/has-dev: .venv/has-torch | .venv/built
+	$(BIN)/pip install --quiet --no-build-isolation --editable ".[dev]"
+	touch $@
