@@ -47,7 +47,7 @@ class Errors:
 
 
 def gelu(x: Tensor) -> Tensor:
-    return x * torch.special.erfc(-x / math.sqrt(2)) / 2
+    return x * torch.erfc(-x / math.sqrt(2)) / 2
 
 
 def gelu_tanh(x: Tensor) -> Tensor:

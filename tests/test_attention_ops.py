@@ -136,6 +136,13 @@ def test_positions_out_of_range_write_nothing(layout, device):
         assert_guard_intact(cache[:, :, 3])
 
 
+def test_torch_refuses_two_lazily_negated_caches():
+    k_cache, v_cache = (torch._neg_view(torch.ones(1, 1, 2, 2)) for _ in range(2))
+    entries = torch.ones(1, 1, 1, 2)
+    with pytest.raises(RuntimeError, match="more than one mutable tensor"):
+        singe_ops.kv_append(k_cache, v_cache, entries, entries, 0)
+
+
 def test_a_bad_v_leaves_the_k_cache_unwritten(device):
     k_cache, v_cache = (guarded((1, 2, n, 8), torch.float32, device) for n in (4, 2))
     entries = torch.zeros(1, 2, 1, 8, device=device)

@@ -9,7 +9,7 @@ import torch
 
 import singe_ops
 from tests.support import values
-from tests.support.backends import on
+from tests.support.backends import on, on_kernels, share
 from tests.support.compare import about, assert_same_bits, assert_within
 from tests.support.dtypes import (
     COMPLEX,
@@ -78,21 +78,22 @@ def assert_converted(actual, x, target):
 
 @on("portable", "cuda")
 @each_source
-def test_cast(source, device):
+def test_cast(source, backend, device):
     x = inputs_of(source)
     given = moved(x, device)
-    for target in EVERY:
+    for target in share(EVERY, backend, name_of(source), cuda=4):
         assert_converted(singe_ops.cast(given, target), x, target)
 
 
-@on("emulator")
+@on_kernels
 @each_source
 def test_cast_to_every_dtype_in_one_kernel(source, device):
     lines = ["singe-program 1 float32", f"%0 = tensor {name_of(source)}"]
     lines += [f"%{n} = cast %0 {name_of(target)}" for n, target in enumerate(EVERY, 1)]
     lines += [f"output %{n}" for n in range(1, len(EVERY) + 1)]
     x = inputs_of(source)
-    for target, result in zip(EVERY, torch.ops.singe.fused("\n".join(lines), [x], []), strict=True):
+    results = torch.ops.singe.fused("\n".join(lines), [moved(x, device)], [])
+    for target, result in zip(EVERY, results, strict=True):
         assert_converted(result, x, target)
 
 

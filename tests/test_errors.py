@@ -306,7 +306,6 @@ SHARED_MISTAKES = {
     "empty_whole": ("amax", ones(0)),
     "empty_argmax": ("argmax", ones(0)),
     "empty_norm": ("vector_norm", ones(0), torch.inf),
-    "string_operand": ("add", ones(2), "2"),
 }
 
 
@@ -317,6 +316,12 @@ def test_the_class_is_torchs(mistake):
         (COUNTERPARTS.get(name) or getattr(torch, name))(*arguments)
     with pytest.raises(theirs.type):
         getattr(singe, name)(*arguments)
+
+
+def test_a_wrong_python_type_is_the_error_of_torch_ops():
+    """`torch.add` would raise TypeError, but `torch.ops.aten.add` does as singe does."""
+    with pytest.raises(RuntimeError, match="instead found type 'str'"):
+        singe.add(ones(2), "2")
 
 
 @on_kernels

@@ -79,7 +79,7 @@ def scattered(values):
 
 def run_examples(backend, test):
     # Each example is several new kernels, which the emulator takes long to compile.
-    settings(max_examples=100 if backend == "portable" else 10)(test)()
+    settings(max_examples={"portable": 100, "emulator": 10, "cuda": 4}[backend])(test)()
 
 
 def test_values_and_gradients(backend, device):

@@ -1,6 +1,5 @@
 """The ops that torch has too, on the inputs with which torch tests its own."""
 
-
 import pytest
 import torch
 
@@ -122,8 +121,10 @@ def test_error_inputs():
             outcome = sample.apply(op_named(label).function)
         except Exception as raised:
             outcome = raised
-        if not isinstance(outcome, error.error_type):
-            unlike_torch.append(f"{label}{sample} gave {outcome!r}, not {error.error_type}")
+        # A wrong Python type is a RuntimeError to all of `torch.ops`.
+        wanted = RuntimeError if "got None" in error.error_regex else error.error_type
+        if not isinstance(outcome, wanted):
+            unlike_torch.append(f"{label}{sample} gave {outcome!r}, not {wanted}")
     assert not unlike_torch, "\n".join(unlike_torch)
 
 

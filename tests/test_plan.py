@@ -176,9 +176,9 @@ concat.odd_widths
 concat.200_inputs
   stream: Stream<Program, kEven, 1, 2, List<Input<0, Spliced<u128, 2, 0, 256, 1>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
 repeat_kv.prefill
-  stream: Stream<Program, kEven, 1, 1, List<Input<0, Strided<u128, 4>, kAligned, 1>>, List<Output<0, FannedOut<Strided<u128, 2>>, kAligned>>>
+  stream: Stream<Program, kEven, 1, 1, List<Input<0, Strided<u128, 5>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
 repeat_kv.cache
-  stream: Stream<Program, kEven, 1, 1, List<Input<0, Strided<u128, 3>, kAligned, 1>>, List<Output<0, FannedOut<Strided<u128, 2>>, kAligned>>>
+  stream: Stream<Program, kEven, 1, 1, List<Input<0, Strided<u128, 3>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
 permute.heads
   stream: Stream<Program, kEven, 1, 1, List<Input<0, Strided<u128, 4>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
 permute.2d_bf16
@@ -198,7 +198,7 @@ pad.head_dim
 pad.image
   stream: Stream<Program, kRagged, 8, 2, List<Input<0, Padded<u16, 3, Border::kConstant>, kWindow, 8>>, List<Output<0, Strided<u16, 1>, kAligned>>>
 masked_fill.causal
-  stream: Stream<Program, kEven, 8, 1, List<Input<0, Strided<bf16, 1>, kAligned, 8>, Input<1, Strided<bool, 2>, kAligned, 8>, Immediate<2, f64>>, List<Output<0, Strided<bf16, 1>, kAligned>>>
+  stream: Stream<Program, kEven, 8, 1, List<Input<0, Strided<bf16, 1>, kAligned, 8>, Input<1, Strided<bool, 2>, kResident, 8>, Immediate<2, f64>>, List<Output<0, Strided<bf16, 1>, kAligned>>>
 masked_fill.padding
   stream: Stream<Program, kEven, 4, 1, List<Input<0, Strided<f32, 1>, kAligned, 4>, Input<1, Strided<bool, 3>, kAligned, 4>, Immediate<2, f64>>, List<Output<0, Strided<f32, 1>, kAligned>>>
 where.dense
@@ -232,5 +232,13 @@ amax.middle
 argmax.logits
   reduce: Reduce<Program, ArgMax<f32>, kReduced, kEven, 8, 1, 4, false, 1, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>>, Output<0, Strided<i64, 1>, kAligned>>
 logsumexp.logits
-  reduce: Reduce<Program, LogSumExp<f32>, kReduced, kEven, 8, 1, 4, false, 1, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>>, Output<0, Strided<bf16, 1>, kAligned>>""",
+  reduce: Reduce<Program, LogSumExp<f32>, kReduced, kEven, 8, 1, 4, false, 1, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>>, Output<0, Strided<bf16, 1>, kAligned>>
+rope.prefill
+  rotary: Rotary<Program, bf16, bf16, bf16, false, false, 8, 2>
+rms_norm.prefill
+  row: Row<Program, 8, 2, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>, Immediate<1, i64>, Immediate<2, f64>, Input<3, Matrix<bf16, 1, 1>, kAligned, 8>, Immediate<4, f64>>, List<Output<0, Matrix<bf16, 1, 1>, kAligned>>>
+masked_softmax.causal
+  row: Row<Program, 8, 2, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>, Immediate<1, f64>, Input<2, Matrix<bool, 1, 2>, kResident, 8>>, List<Output<0, Matrix<bf16, 1, 1>, kAligned>>>
+swiglu.prefill
+  stream: Stream<Program, kEven, 8, 1, List<Input<0, Strided<bf16, 1>, kAligned, 8>, Input<1, Strided<bf16, 1>, kAligned, 8>>, List<Output<0, Strided<bf16, 1>, kAligned>>>""",
     )

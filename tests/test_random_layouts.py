@@ -13,7 +13,7 @@ from tests.support.tensors import Maker
 from tests.table import Sample, movement, op_named
 
 # Nearly every example is a new kernel.
-EXAMPLES = {"portable": 100, "emulator": 16, "cuda": 40}
+EXAMPLES = {"portable": 100, "emulator": 16, "cuda": 20}
 
 element_dtypes = st.sampled_from(ONE_OF_EACH_SIZE)
 

@@ -39,7 +39,8 @@ def lanes(rows, dim, device):
 @pytest.mark.parametrize(("label", "dtype"), [("sum", torch.int16), ("logsumexp", torch.float32)])
 def test_every_axis_set(label, dtype, layout, backend, device):
     op, x = op_named(label), Maker(dtype)(SHAPE, LAYOUTS[layout])
-    for dims in share(AXIS_SETS, backend, layout, emulator=15 if label == "sum" else 1):
+    most = {} if label == "sum" else {"emulator": 1, "cuda": 3}
+    for dims in share(AXIS_SETS, backend, layout, **most):
         op.check(Sample(x, dims, keepdim=len(dims) == 2), device)
 
 

@@ -128,7 +128,7 @@ def test_the_portable_path_refuses_an_integer_divided_by_zero(op):
 @each_op(lambda op: op in reductions.OPS)
 def test_reduction_of_pairs(op, backend, device):
     dtypes = real_dtypes_of(op)
-    for dtype in dtypes[:1] + share(dtypes[1:], backend, op.label, emulator=1):
+    for dtype in dtypes[:1] + share(dtypes[1:], backend, op.label, emulator=1, cuda=4):
         pairs = torch.stack(grid(dtype, 2), 1)
         if op.name == "mean":  # as in torch, it overflows where the sum does
             pairs = pairs[(pairs.abs() != torch.finfo(dtype).max).any(1)]

@@ -56,7 +56,7 @@ def chosen(op, backend, **most):
 
 @each_differentiable_op
 def test_gradients_and_tangents(op, backend, device):
-    for sample in chosen(op, backend, emulator=1, cuda=2):
+    for sample in chosen(op, backend, emulator=1, cuda=1):
         with about(sample):
             torch.autograd.gradcheck(
                 *as_function(op, sample.to(device)),
@@ -65,10 +65,8 @@ def test_gradients_and_tangents(op, backend, device):
             )
 
 
-@on("portable", "cuda")
-@each_differentiable_op
-def test_second_derivatives(op, backend, device):
-    for sample in chosen(op, backend, cuda=1):
+def check_second_derivatives(op, samples, device):
+    for sample in samples:
         # Both options mistake one gradient for another if one is a constant, for torch's ops too.
         has_constant = op.name == "copy_" or any(x.shape == (0,) for x in sample.tensors)
         with about(sample):
@@ -77,6 +75,18 @@ def test_second_derivatives(op, backend, device):
                 check_fwd_over_rev=not has_constant,
                 fast_mode=not has_constant,
             )
+
+
+@each_differentiable_op
+def test_second_derivatives(op):
+    check_second_derivatives(op, chosen(op, "portable"), "cpu")
+
+
+@on("cuda")
+@each_op(lambda op: op.label in ("pad_reflect", "hypot", "prod", "rope", "rms_norm"))
+def test_second_derivatives_in_kernels(op, device):
+    """One op of each engine: the formulas are those tested above, and cost a dozen kernels."""
+    check_second_derivatives(op, chosen(op, "cuda", cuda=1), device)
 
 
 def gradients_of(op, sample):

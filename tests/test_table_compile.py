@@ -30,12 +30,15 @@ def finite(sample):
 @on("portable", "cuda")
 @each_op()
 def test_opcheck(op, backend, device):
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
+    if backend == "portable":  # tracing is slow, and the same on every device
+        checks.append("test_aot_dispatch_dynamic")
     first, *others = map(finite, op.samples())
     for sample in [first, *share(others, backend, op.label, portable=1, cuda=0)]:
         overload, call = op.dispatched(sample)
         call = needing_gradients(op, call.to(device))
         with about(sample):
-            torch.library.opcheck(overload, call.args, call.kwargs)
+            torch.library.opcheck(overload, call.args, call.kwargs, test_utils=checks)
 
 
 @each_op(lambda op: op.has_out)

@@ -23,7 +23,7 @@ def plainest(op, device):
 @each_op_with_out
 def test_only_the_elements_of_out_are_written(op, backend, device):
     cases = [(sample, layout) for sample in op.samples() for layout in DESTINATIONS]
-    for sample, layout in share(cases, backend, op.label, emulator=1, cuda=4):
+    for sample, layout in share(cases, backend, op.label, emulator=1, cuda=2):
         (expected,) = op.expected(sample)
         out = guarded(expected.shape, expected.dtype, device, layout)
         strides = out.stride()

@@ -18,7 +18,7 @@ def test_samples_match_the_reference(op, backend, device):
 
 @each_op()
 def test_other_dtypes_match_the_reference(op, backend, device):
-    for dtype in share(op.dtypes[1:], backend, op.label, emulator=2):
+    for dtype in share(op.dtypes[1:], backend, op.label, emulator=2, cuda=5):
         samples = [sample for sample in op.samples(dtype) if sample.tensors[0].numel()]
         for sample in share(samples, backend, f"{op}{dtype}", emulator=1, cuda=1):
             op.check(sample, device)
@@ -64,8 +64,8 @@ def test_inputs_are_neither_aliased_nor_written(op, backend, device):
 
 
 def check_lazy_views(op, sample, twice, device):
-    """torch resolves the views before the op, but of those that it writes, at most one."""
-    exempt = op.updated(sample)[1:]
+    """An op that writes several tensors gets lazy views only among those that it reads."""
+    exempt = op.updated(sample) if len(op.updates) > 1 else []
     given = sample.map(lambda x: x if any(x is other for other in exempt) else twice(x))
     op.assert_outcome(op.outcome(op.function, given.to(device)), sample)
 

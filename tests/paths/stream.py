@@ -48,6 +48,10 @@ def add(shape, other, layout=dense):
     return lambda make, n: Sample(make((shape[0] * n, *shape[1:])), make(other, layout))
 
 
+def masked(heads, rows):
+    return lambda make, n: Sample(make((heads, rows * n, 272)), make.mask((rows * n, 272)), 3)
+
+
 COPIES = (
     *paths("even", r"Stream<\w+, kEven.*kAligned", "materialize", copy(272, rows=301), bfloat16),
     *paths("ragged", r"kRagged.*kAligned.*kAligned", "materialize", copy(269), *PACKED[:3]),
@@ -88,12 +92,10 @@ PROGRAMS = (
         ),
         float64,
     ),
-    *paths(
-        "reused_mask",  # so much lies between two reads of the mask that the heads go together
-        r"Immediate",
-        "masked_fill",
-        lambda make, n: Sample(make((3, 75 * n, 272)), make.mask((75 * n, 272)), -2.5),
-    ),
+    # So much lies between two reads of the mask that L2 would lose it. A small mask is pinned
+    # there. For a large one, 11 heads advance together, in two uneven groups of ways.
+    *paths("resident_mask", r"kResident", "masked_fill", masked(3, 90)),
+    *paths("interleaved_heads", r"<bool, 2>, kAligned", "masked_fill", masked(11, 400), uint8),
 )
 
 

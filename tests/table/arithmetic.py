@@ -11,12 +11,13 @@ from tests.support.tensors import with_strides
 _c_fma = ctypes.CFUNCTYPE(*[ctypes.c_double] * 4)(("fma", ctypes.CDLL("libm.so.6")))
 
 
-def by_numpy(function, *, floating=False, precise_numbers=False, in_float64=True):
+def by_numpy(function, *, floating=False, precise_numbers=False, in_float64=True, in_torch=True):
     """Makes a reference of a function of arrays.
 
     floating: integers become the default float.
     precise_numbers: beside halves, a number or a 0-d tensor is rounded only to float32.
     in_float64: False for an op that is defined by its steps, which round or overflow on the way.
+    in_torch: False for an op that torch lacks, whose result is contiguous.
     """
 
     def reference(*operands, **options):
@@ -34,7 +35,7 @@ def by_numpy(function, *, floating=False, precise_numbers=False, in_float64=True
             result = torch.tensor(np.asarray(function(*map(array, operands), **options)))
         if result.dtype != torch.bool:
             result = result.to(computed_in(dtype)).to(dtype)
-        return laid_out_after(result, operands)
+        return laid_out_after(result, operands) if in_torch else result.contiguous()
 
     return reference
 

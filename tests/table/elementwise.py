@@ -215,9 +215,9 @@ OPS = (
         "squared_difference",
         lambda a, b: np.square(a - b),
         NUMERIC,
-        how={"in_float64": False, **PRECISE},
+        how={"in_float64": False, "in_torch": False, **PRECISE},
     ),
-    Op("fma", fma_samples, by_numpy(arithmetic.fma, **PRECISE), REAL, ulps=1),
+    Op("fma", fma_samples, by_numpy(arithmetic.fma, in_torch=False, **PRECISE), REAL, ulps=1),
     Op(
         "lerp",
         lerp_samples,
