@@ -122,7 +122,8 @@ def test_error_inputs():
         except Exception as raised:
             outcome = raised
         # A wrong Python type is a RuntimeError to all of `torch.ops`.
-        wanted = RuntimeError if "got None" in error.error_regex else error.error_type
+        unparsed = error.error_type is TypeError and "Expected a value of type" in str(outcome)
+        wanted = RuntimeError if unparsed else error.error_type
         if not isinstance(outcome, wanted):
             unlike_torch.append(f"{label}{sample} gave {outcome!r}, not {wanted}")
     assert not unlike_torch, "\n".join(unlike_torch)
