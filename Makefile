@@ -25,7 +25,7 @@ format: .venv/has-dev
 sanitize: .venv/built .venv/has-dev
 	for tool in memcheck racecheck; do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool $$tool --error-exitcode 1 \
-	    --kernel-name kns=singe_ $(BIN)/python -m pytest -m "sanitize and cuda" || exit; \
+	    --kernel-name kns=singe_ $(BIN)/python -m pytest -n 8 -m "sanitize and cuda" || exit; \
 	done
 
 clean:

@@ -136,16 +136,29 @@ def test_positions_out_of_range_write_nothing(layout, device):
         assert_guard_intact(cache[:, :, 3])
 
 
-def test_torch_refuses_two_lazily_negated_caches():
-    k_cache, v_cache = (torch._neg_view(torch.ones(1, 1, 2, 2)) for _ in range(2))
-    entries = torch.ones(1, 1, 1, 2)
-    with pytest.raises(RuntimeError, match="more than one mutable tensor"):
-        singe_ops.kv_append(k_cache, v_cache, entries, entries, 0)
-
-
 def test_a_bad_v_leaves_the_k_cache_unwritten(device):
     k_cache, v_cache = (guarded((1, 2, n, 8), torch.float32, device) for n in (4, 2))
     entries = torch.zeros(1, 2, 1, 8, device=device)
     with pytest.raises(RuntimeError, match="tokens of v to fit"):
         singe_ops.kv_append(k_cache, v_cache, entries, entries, 3)
     assert_unwritten(k_cache)
+
+
+def test_each_sequence_has_its_position_when_the_batch_is_the_fastest_dim(device):
+    caches = [torch.zeros(1, 3, 2, 4, device=device).permute(3, 0, 1, 2) for _ in range(2)]
+    entries = torch.arange(1.0, 9).view(4, 1, 1, 2)
+    positions = torch.tensor([[0], [1], [2], [99]], device=device)
+    singe_ops.kv_append(*caches, entries.to(device), entries.to(device), positions)
+    expected = torch.zeros(4, 1, 3, 2)
+    for sequence in range(3):
+        expected[sequence, 0, sequence] = entries[sequence, 0, 0]
+    for cache in caches:
+        assert torch.equal(cache.cpu(), expected)
+
+
+def test_one_cache_may_be_a_lazily_negated_view(device):
+    stored, values = (torch.zeros(1, 1, 2, 2, device=device) for _ in range(2))
+    token = torch.ones(1, 1, 1, 2, device=device)
+    singe_ops.kv_append(torch._neg_view(stored), values, token, token, 1)
+    assert stored.flatten().tolist() == [0, 0, -1, -1]
+    assert values.flatten().tolist() == [0, 0, 1, 1]

@@ -143,3 +143,15 @@ def test_a_fill_value_must_fit_float16(tensor):
         singe_ops.masked_fill(x, mask, -1e9)
     for value in (-inf, -65504):
         assert_is(singe_ops.masked_fill(x, mask, value), [value], float16)
+
+
+def test_a_pad_may_shift_further_than_32_bits_count(device):
+    x = torch.arange(4.0, device=device)[None]
+    assert singe_ops.pad(x, (2**32, -(2**32)), "replicate").tolist() == [[0, 0, 0, 0]]
+    assert singe_ops.pad(x, (-(2**32), 2**32), "replicate").tolist() == [[3, 3, 3, 3]]
+
+
+def test_where_rounds_a_number_that_a_half_cannot_hold(device):
+    x = torch.ones(2, dtype=torch.float16, device=device)
+    kept = torch.tensor([True, False], device=device)
+    assert singe_ops.where(kept, x, -1e9).tolist() == [1, float("-inf")]

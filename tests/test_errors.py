@@ -146,7 +146,9 @@ def test_elementwise_messages():
         lambda: singe.bitwise_and(ones(2), 1),
         lambda: singe.clamp(ones(2)),
         lambda: singe.clamp(integers(2), max=2**40),
-        lambda: singe.where(bools(2), ones(2, dtype=torch.half), 1e9),
+        lambda: singe.where(bools(2), integers(2), 2**40),
+        lambda: singe.pow(integers(2), 2**32),
+        lambda: singe.add(integers(2), integers(2), alpha=2**32),
         lambda: singe.masked_fill(ones(2), ones(2), 0),
         lambda: singe.masked_fill(ones(2), bools(2), ones(1)),
         lambda: singe.masked_fill(ones(2, dtype=torch.half), bools(2), -1e9),
@@ -164,7 +166,9 @@ NotImplementedError: singe::hypot: expected floating-point operands for hypot, b
 NotImplementedError: singe::bitwise_and: expected bool or integer operands for bitwise_and, but got float32
 RuntimeError: singe::clamp: expected min or max, but both are None
 RuntimeError: singe::clamp: a bound cannot be converted to int32 without overflow: 1099511627776
-RuntimeError: singe::where: a value cannot be converted to float16 without overflow: 1000000000.
+RuntimeError: singe::where: a value cannot be converted to int32 without overflow: 1099511627776
+RuntimeError: singe::pow: the exponent cannot be converted to int32 without overflow: 4294967296
+RuntimeError: singe::add: alpha cannot be converted to int32 without overflow: 4294967296
 RuntimeError: singe::masked_fill: expected a mask of bool or uint8, but got float32
 RuntimeError: singe::masked_fill: expected a 0-d tensor for value, but got shape [1]
 RuntimeError: singe::masked_fill: value cannot be converted to float16 without overflow: -1000000000.

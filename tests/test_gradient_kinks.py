@@ -42,11 +42,22 @@ def test_powers_with_a_number(number, device):
 
 
 def test_clamp_on_and_between_crossed_bounds(device):
-    apart = TRIPLES[TRIPLES[:, 1] != TRIPLES[:, 2]]
-    assert_same_gradients(singe_ops.clamp, torch.clamp, apart.t().contiguous().unbind(), device)
+    """On a bound `x` gets the whole gradient. Releases of torch differ, so `where` is the rule."""
+
+    def clamp(x, low, high):
+        raised = torch.where(x >= low, x, low)
+        return torch.where(raised <= high, raised, high)
+
+    assert_same_gradients(singe_ops.clamp, clamp, TRIPLES.t().contiguous().unbind(), device)
     assert_same_gradients(
-        lambda x: singe_ops.clamp(x, 0, 1), lambda x: torch.clamp(x, 0, 1), [POINTS], device
+        lambda x: singe_ops.clamp(x, 0, 1), lambda x: clamp(x, 0, 1), [POINTS], device
     )
+
+
+def test_the_slope_of_geglu_stays_finite_for_huge_gates(device):
+    gate = torch.tensor([5e13, 1e14, -1e14])
+    slope, _ = gradients(singe_ops.geglu, [gate, torch.ones(3)], device)
+    assert slope.tolist() == [1, 2, 0]
 
 
 def test_clamp_loses_no_gradient_between_equal_bounds(device):

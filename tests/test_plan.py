@@ -172,7 +172,7 @@ concat.last_dim
 concat.mla_heads
   stream: Stream<Program, kEven, 1, 2, List<Input<0, Spliced<u128, 3, 0, 2, 2>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
 concat.odd_widths
-  stream: Stream<Program, kRagged, 8, 4, List<Input<0, Spliced<u16, 2, 0, 4, 4>, kWindow, 8>>, List<Output<0, Strided<u16, 1>, kAligned>>>
+  stream: Stream<Program, kRagged, 8, 2, List<Input<0, Spliced<u16, 2, 0, 4, 4>, kWindow, 8>>, List<Output<0, Strided<u16, 1>, kAligned>>>
 concat.200_inputs
   stream: Stream<Program, kEven, 1, 2, List<Input<0, Spliced<u128, 2, 0, 256, 1>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
 repeat_kv.prefill
@@ -196,7 +196,7 @@ slice.qkv
 pad.head_dim
   stream: Stream<Program, kEven, 1, 2, List<Input<0, Padded<u128, 2, Border::kConstant>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
 pad.image
-  stream: Stream<Program, kRagged, 8, 2, List<Input<0, Padded<u16, 3, Border::kConstant>, kWindow, 8>>, List<Output<0, Strided<u16, 1>, kAligned>>>
+  stream: Stream<Program, kRagged, 8, 1, List<Input<0, Padded<u16, 3, Border::kConstant>, kWindow, 8>>, List<Output<0, Strided<u16, 1>, kAligned>>>
 masked_fill.causal
   stream: Stream<Program, kEven, 8, 1, List<Input<0, Strided<bf16, 1>, kAligned, 8>, Input<1, Strided<bool, 2>, kResident, 8>, Immediate<2, f64>>, List<Output<0, Strided<bf16, 1>, kAligned>>>
 masked_fill.padding

@@ -64,10 +64,7 @@ def test_inputs_are_neither_aliased_nor_written(op, backend, device):
 
 
 def check_lazy_views(op, sample, twice, device):
-    """An op that writes several tensors gets lazy views only among those that it reads."""
-    exempt = op.updated(sample) if len(op.updates) > 1 else []
-    given = sample.map(lambda x: x if any(x is other for other in exempt) else twice(x))
-    op.assert_outcome(op.outcome(op.function, given.to(device)), sample)
+    op.assert_outcome(op.outcome(op.function, sample.map(twice).to(device)), sample)
 
 
 @on("portable", "cuda")

@@ -72,14 +72,18 @@ struct Input {
                                    : Layout::kFinelyInterleaved ? Caching::kWholeLine
                                                                 : Caching::kPlain;
       if constexpr (kWhole) held.words = load_global<sizeof held, kCaching>(place.address);
-      if constexpr (kAccess == kWindow) held.fetch(place.address, count, place.end);
+      if constexpr (kAccess == kWindow)
+        return held.fetch(place.address, count, place.end) || !kMayBreak;
       if constexpr (kAccess == kBroadcast) held.value = load(place.address);
     }
     return true;
   }
 
+  template <bool kMayBreak = false>
   SINGE_FN auto resolve(const Fetched& fetched) const {
-    if constexpr (kAccess == kWindow) {
+    if constexpr (kAccess == kWindow && kMayBreak) {
+      return fetched.held.shifted();
+    } else if constexpr (kAccess == kWindow) {
       return fetched.held.resolve();
     } else {
       return fetched.held;
@@ -100,7 +104,10 @@ struct Immediate {
   SINGE_FN bool fetch(At, u32, Fetched&) const {
     return true;
   }
-  SINGE_FN Splat<T> resolve(const Fetched&) const { return {element(0)}; }
+  template <bool kMayBreak = false>
+  SINGE_FN Splat<T> resolve(const Fetched&) const {
+    return {element(0)};
+  }
   SINGE_FN T element(Index) const { return bit_cast<Pack<T, 16 / sizeof(T)>>(bits)[0]; }
 };
 

@@ -43,13 +43,13 @@ struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>>
     for (int u = 0; u < kUnroll; ++u) {
       const Index slot = first_slot + u * kThreads;
       whole[u] = slot < slots && covers(slot, 0, kWidth, index[u]) &&
-                 (In::template fetch<kMayBreak>(index[u], kWidth, fetched[u]) & ...);
+                 (true & ... & In::template fetch<kMayBreak>(index[u], kWidth, fetched[u]));
     }
     // Mending before the whole packs are awaited overlaps the two latencies.
     if constexpr (kMayBreak) mend(first_slot, whole);
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      if (whole[u]) emit<kWidth>(index[u], In::resolve(fetched[u])...);
+      if (whole[u]) emit<kWidth>(index[u], In::template resolve<kMayBreak>(fetched[u])...);
     }
   }
 

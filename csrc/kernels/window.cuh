@@ -32,9 +32,9 @@ struct Window {
   // Starts reading `count` lanes of the pack at `from`, and nothing at or past `end`.
   // Aligning down is always safe, since allocations begin on a pack boundary.
   //
-  // Near `end` it only notes the address, for `resolve`. A branch here would make each load wait
-  // for the one before.
-  SINGE_FN void fetch(const T* from, u32 count, const T* end) {
+  // Near `end` it only notes the address, for `resolve`, and returns false. A branch here would
+  // make each load wait for the one before.
+  SINGE_FN bool fetch(const T* from, u32 count, const T* end) {
     const u32 skipped = misalignment<kWidth>(from);
     const T* aligned = from - skipped;
     const bool safe = aligned + 2 * kWidth <= end;
@@ -43,14 +43,17 @@ struct Window {
     high.word[0] = reinterpret_cast<u64>(from) >> 32;
     if (safe) low = load_global<kBytes>(aligned);
     if (safe && skipped + count > kWidth) high = load_global<kBytes>(aligned + kWidth);
+    return safe;
+  }
+
+  SINGE_FN Pack<T, kWidth> resolve() const {
+    if (shift < kBytes) return shifted();
+    const auto* from = reinterpret_cast<const u8*>(u64(high.word[0]) << 32 | low.word[0]);
+    return {load_bytes<kBytes>(from, (shift >> 8) * sizeof(T))};
   }
 
   // Registers cannot be indexed at run time, so the words move by a barrel of selects.
-  SINGE_FN Pack<T, kWidth> resolve() const {
-    if (shift >= kBytes) {
-      const auto* from = reinterpret_cast<const u8*>(u64(high.word[0]) << 32 | low.word[0]);
-      return {load_bytes<kBytes>(from, (shift >> 8) * sizeof(T))};
-    }
+  SINGE_FN Pack<T, kWidth> shifted() const {
     u32 word[2 * kWords];
 #pragma unroll
     for (int w = 0; w < kWords; ++w) word[w] = low.word[w], word[kWords + w] = high.word[w];

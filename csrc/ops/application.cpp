@@ -137,7 +137,7 @@ void evaluate_in_turn(const Application& application, c10::ArrayRef<Group> group
       const Tensor& result = results[output];
       const auto reads_it = [&](const Application& later) {
         return std::ranges::any_of(later.operands, [&](const IValue* operand) {
-          return operand->isTensor() && operand->toTensor().is_alias_of(result);
+          return operand->isTensor() && may_share_memory(operand->toTensor(), result);
         });
       };
       const bool defers = std::any_of(parts.begin() + g + 1, parts.end(), reads_it);

@@ -23,16 +23,6 @@ Region region_of(const Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef 
   return region;
 }
 
-bool may_share_memory(const Tensor& a, const Tensor& b) {
-  if (a.is_alias_of(b)) return true;
-  // Storages made by DLPack or from NumPy can overlap without being the same.
-  const auto begin = [](const Tensor& t) {
-    return reinterpret_cast<uintptr_t>(t.storage().data());
-  };
-  return !a.is_meta() && a.device() == b.device() && begin(a) < begin(b) + b.storage().nbytes() &&
-         begin(b) < begin(a) + a.storage().nbytes();
-}
-
 bool clashes(const Tensor& out, const Region& written, const Tensor& other,
              bool same_view_is_safe) {
   if (!is_concrete(other) || other.numel() == 0 || !may_share_memory(out, other)) return false;
@@ -45,6 +35,17 @@ bool clashes(const Tensor& out, const Region& written, const Tensor& other,
 }
 
 }  // namespace
+
+bool may_share_memory(const Tensor& a, const Tensor& b) {
+  if (a.is_alias_of(b)) return true;
+  if (!is_concrete(a) || !is_concrete(b)) return false;
+  // Storages made by DLPack or from NumPy can overlap without being the same.
+  const auto begin = [](const Tensor& t) {
+    return reinterpret_cast<uintptr_t>(t.storage().data());
+  };
+  return !a.is_meta() && a.device() == b.device() && begin(a) < begin(b) + b.storage().nbytes() &&
+         begin(b) < begin(a) + a.storage().nbytes();
+}
 
 c10::Device common_device(const TensorRefs& operands, bool host_scalars) {
   std::optional<c10::Device> device;

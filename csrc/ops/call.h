@@ -44,6 +44,9 @@ class Call {
 // The device of some operands. With `host_scalars`, 0-d tensors on the CPU go with any device.
 c10::Device common_device(const TensorRefs& operands, bool host_scalars = false);
 
+// Whether the storages of two tensors overlap.
+bool may_share_memory(const Tensor& a, const Tensor& b);
+
 inline bool is_host_scalar(const Tensor& tensor) { return tensor.is_cpu() && tensor.dim() == 0; }
 
 }  // namespace singe

@@ -98,6 +98,26 @@ void functionalize(const Definition& definition, const c10::OperatorHandle& op, 
   frame.finish(results);
 }
 
+// torch's own handling of lazily negated and conjugated views expects an op to return the one
+// tensor that it writes. For the others, such views are resolved here and written back.
+void resolve_lazy_views(const Definition& definition, const c10::OperatorHandle& op,
+                        c10::DispatchKeySet, Stack& stack) {
+  const Tensors views = tensors_in(Frame(definition, op, stack).destinations);
+  const auto resolved = [](const Tensor& tensor) { return tensor.resolve_conj().resolve_neg(); };
+  for (IValue& argument : std::span(stack).last(op.schema().arguments().size())) {
+    if (argument.isTensor()) argument = resolved(argument.toTensor());
+    if (!argument.isTensorList()) continue;
+    Tensors list = argument.toTensorVector();
+    std::ranges::transform(list, list.begin(), resolved);
+    argument = list;
+  }
+  const Tensors written = tensors_in(Frame(definition, op, stack).destinations);
+  op.callBoxed(stack);
+  for (size_t index = 0; index < views.size(); ++index) {
+    if (!views[index].is_same(written[index])) views[index].copy_(written[index]);
+  }
+}
+
 using Stage = void (*)(const Definition&, const c10::OperatorHandle&, c10::DispatchKeySet, Stack&);
 
 class StageKernel final : public c10::OperatorKernel {
@@ -134,6 +154,10 @@ void Registry::define(Definition definition) {
   implement(DispatchKey::CompositeExplicitAutograd, run);
   implement(DispatchKey::Autograd, differentiate);
   if (shared->writes != Writes::kNothing) implement(DispatchKey::ADInplaceOrView, count_writes);
+  if (shared->writes == Writes::kGiven && shared->returns != "Tensor(a!)") {
+    implement(DispatchKey::Conjugate, resolve_lazy_views);
+    implement(DispatchKey::Negative, resolve_lazy_views);
+  }
   if (shared->functional) implement(DispatchKey::Functionalize, functionalize);
 }
 

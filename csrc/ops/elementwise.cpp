@@ -29,6 +29,14 @@ ScalarType result_type(const Application& application) {
   return scalar_type_of(application.program->outputs[0].dtype);
 }
 
+// Where a number becomes an integer, it must not wrap around.
+void require_integer_fits(const IValue& operand, const Application& application,
+                          const char* argument) {
+  const ScalarType type = result_type(application);
+  if (operand.isScalar() && at::isIntegralType(type, false))
+    require_fits(operand.toScalar(), type, argument);
+}
+
 Prepare plainly(std::string_view name) {
   return [&function = *function_named(name)](Arguments arguments) {
     Operands operands;
@@ -51,6 +59,7 @@ Prepare with_alpha(std::string_view name) {
                                         : given != at::kBool && c10::canCast(given, type);
     SINGE_REQUIRE(fits, "expected an alpha of the operands' kind for ", name_of(type), ", but got ",
                   alpha);
+    require_integer_fits(alpha, plain, "alpha");
     return scaled(arguments);
   };
 }
@@ -72,14 +81,7 @@ Application power(Arguments arguments) {
   SINGE_REQUIRE(
       !exponent.isInt() || exponent.toInt() >= 0 || at::isFloatingType(result_type(application)),
       "expected an exponent of at least 0 for integers, but got ", exponent);
-  return application;
-}
-
-// A number that stands for an element of the result must fit its dtype.
-Application with_fitting_numbers(Application application, const char* argument) {
-  for (const IValue* operand : application.operands) {
-    if (!operand->isTensor()) require_fits(operand->toScalar(), result_type(application), argument);
-  }
+  require_integer_fits(exponent, application, "the exponent");
   return application;
 }
 
@@ -91,14 +93,16 @@ Application clamp(Arguments arguments) {
   const Application application = max.isNone()   ? applying(at_least, {&x, &min})
                                   : min.isNone() ? applying(at_most, {&x, &max})
                                                  : applying(both, {&x, &min, &max});
-  return at::isFloatingType(result_type(application))
-             ? application
-             : with_fitting_numbers(application, "a bound");
+  for (const IValue* bound : {&min, &max}) require_integer_fits(*bound, application, "a bound");
+  return application;
 }
 
 Application where(Arguments arguments) {
   static const Prepare prepare = plainly("where");
-  return with_fitting_numbers(prepare(arguments), "a value");
+  const Application application = prepare(arguments);
+  for (const IValue& value : arguments.slice(1))
+    require_integer_fits(value, application, "a value");
+  return application;
 }
 
 Application masked_fill(Arguments arguments) {
@@ -111,7 +115,9 @@ Application masked_fill(Arguments arguments) {
     SINGE_REQUIRE(value.dim() == 0, "expected a 0-d tensor for value, but got shape ",
                   value.sym_sizes());
   }
-  Application application = with_fitting_numbers(prepare(arguments), "value");
+  Application application = prepare(arguments);
+  if (arguments[2].isScalar())
+    require_fits(arguments[2].toScalar(), result_type(application), "value");
   application.strides = Strides::kContiguous;
   return application;
 }

@@ -4,32 +4,19 @@
 namespace singe {
 namespace {
 
-// Splits a float64 into halves whose products are exact.
-std::pair<Tensor, Tensor> split(const Tensor& x) {
-  const Tensor scaled = x * 134217729.0;  // 2^27 + 1
-  const Tensor high = scaled - (scaled - x);
-  return {high, x - high};
-}
-
-// ATen has no multiply-add that rounds once. In float64 a product of float32s is exact; a product
-// of float64s is exact with its rounding error beside it.
+// ATen has no multiply-add that rounds once. float64 holds a product of float32s exactly, but has
+// nothing wider itself, so it goes through the C library.
 Tensor fused_multiply_add(const Tensor& a, const Tensor& b, const Tensor& c) {
   if (a.scalar_type() == at::kFloat && !a.is_mps()) {
     return (a.to(at::kDouble) * b.to(at::kDouble) + c.to(at::kDouble)).to(at::kFloat);
   }
-  const Tensor product = a * b, sum = product + c;
-  if (a.scalar_type() != at::kDouble) return sum;
-  const auto [a_high, a_low] = split(a);
-  const auto [b_high, b_low] = split(b);
-  const Tensor product_error =
-      a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low;
-  const Tensor added = sum - product;
-  const Tensor error = (product - (sum - added)) + (c - added) + product_error;
-  const Tensor corrected = at::where(error.isfinite().logical_and(error.ne(0)), sum + error, sum);
-  // An infinite `c` outweighs a product that overflowed, and a zero one keeps an underflow's sign.
-  const Tensor settled =
-      at::where(c.isinf().logical_and(a.isfinite()).logical_and(b.isfinite()), c, corrected);
-  return at::where(c.eq(0).logical_and(a.ne(0)).logical_and(b.ne(0)), product, settled);
+  if (a.scalar_type() != at::kDouble) return a * b + c;
+  const Tensor operands = at::stack(at::broadcast_tensors({a, b, c})).cpu().contiguous();
+  const int64_t count = operands.numel() / 3;
+  double* values = operands.data_ptr<double>();
+  for (int64_t i = 0; i < count; ++i)
+    values[i] = std::fma(values[i], values[count + i], values[2 * count + i]);
+  return operands[0].to(a.device());
 }
 
 Tensor power_of_number(const Tensor& base, const Tensor& exponent) {

@@ -103,9 +103,11 @@ void evaluate_portably(const Application& application, c10::SymIntArrayRef sizes
   Tensors results;
   for (const ProgramOutput& output : program.outputs) {
     results.push_back(interpreter.result(output));
-    // An input that passes straight through may be the destination of another output.
-    const bool passes_through = program.nodes[output.node].op == Op::input;
-    if (passes_through && outputs.size() > 1) results.back() = results.back().clone();
+    // A view of an input would change when that input is written as another output.
+    const auto is_written = [&](const Tensor& out) {
+      return may_share_memory(results.back(), out);
+    };
+    if (std::ranges::any_of(outputs, is_written)) results.back() = results.back().clone();
   }
   for (size_t index = 0; index < outputs.size(); ++index) outputs[index].copy_(results[index]);
 }

@@ -179,6 +179,7 @@ Runs runs_of(const Problem& problem, const Operand& operand) {
       Runs runs = strided_runs(problem, operand);
       runs.breaks |= problem.dims[0].size;
       runs.starts |= runs.breaks | operand.view.indexed_stride;
+      if (problem.inputs().back().view.strides[0] != 0) runs.stride = -1;
       return runs;
     }
     case Layout::kStrided: return strided_runs(problem, operand);

@@ -126,6 +126,9 @@ bool needs_wide_index(const Problem& problem) {
   // The margin lets a last block count past the end.
   constexpr int64_t kLimit = std::numeric_limits<int32_t>::max() - (1 << 24);
   if (problem.elements() > kLimit) return true;
+  for (const Dim& dim : problem.dims) {
+    if (std::abs(dim.before) + dim.size > kLimit) return true;
+  }
   for (const Operand& operand : problem.operands) {
     for (const View& view : operand.views()) {
       int64_t reach = view.extent * view.indexed_stride;

@@ -90,10 +90,10 @@ int choose_unroll(const Problem& problem, const Choices& choices, int64_t slots,
     loaded += choices.width * size_of(input.dtype);
     if (by_elements(access) || long_program) most = std::min(most, kMaxLanes / choices.width);
     if (input.layout == Layout::kFolded) most = 1;
-    // Finding an address and mending both delay a thread's next load.
-    const bool searches = input.layout != Layout::kStrided, mends = choices.walk != Walk::kEven;
-    const bool both = input.layout == Layout::kSpliced && mends;
-    wanted = std::max(wanted, kBytesInFlight * (both ? 4 : searches || mends ? 2 : 1));
+    // A search delays a thread's load. Mending delays the next, but more packs only add to that.
+    const bool searches = input.layout == Layout::kSpliced ||
+                          (input.layout == Layout::kPadded && choices.walk == Walk::kEven);
+    if (searches) wanted = 2 * kBytesInFlight;
   }
   if (problem.program->nodes.size() > 128) most = 1;
   const int unroll = std::bit_floor(unsigned(std::clamp(wanted / std::max(loaded, 2), 1, most)));

@@ -38,6 +38,8 @@ Value gate_slope(Value inner, Value x_times_inner_slope) {
 
 Value gelu_tanh_slope(Value x) {
   constexpr double kScale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  // The slope is 0 or 1 long before these bounds, and the cube must stay finite.
+  x = where(x < -30, -30.0, where(x > 30, 30.0, x));
   const Value linear = kScale * x, cubic = linear * (0.044715 * x * x);
   return gate_slope(linear + cubic, linear + 3 * cubic);
 }
