@@ -98,7 +98,7 @@ def _twin(tensor: Tensor, storages: dict[int, torch.UntypedStorage]) -> Tensor:
         torch._C._set_conj(twin, tensor.is_conj())
         torch._C._set_neg(twin, tensor.is_neg())
         if tensor.requires_grad and not tensor.is_leaf:
-            _Computed.apply(twin, torch.empty(0, requires_grad=True))  # type: ignore[no-untyped-call]
+            _Computed.apply(twin, torch.empty(0, requires_grad=True))  # type: ignore[no-untyped-call, unused-ignore]
         return twin.requires_grad_(tensor.requires_grad)
 
 

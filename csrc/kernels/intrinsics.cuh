@@ -82,21 +82,19 @@ SINGE_FN void store_shared(u32 offset, Words<kBytes> words) {
   *reinterpret_cast<Words<kBytes>*>(shared_bytes + offset) = words;
 }
 
-// Starts copying the first `bytes` of an aligned 16 to shared memory, past the registers.
-// With `kAhead`, L2 fetches the 256 bytes around them.
+// Starts copying an aligned 16 bytes to shared memory, past the registers. With `kAhead`, L2
+// fetches the 256 bytes around them.
 template <bool kAhead>
-SINGE_FN void stage_async(u32 offset, const void* from, u32 bytes) {
+SINGE_FN void stage_async(u32 offset, const void* from) {
 #if __CUDA_ARCH__ >= 800
   const u32 to = u32(__cvta_generic_to_shared(shared_bytes)) + offset;
   if constexpr (kAhead) {
-    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(bytes));
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from));
   } else {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from));
   }
 #else
-  if (bytes == 16) return store_shared(offset, load_global<16>(from));
-  for (u32 k = 0; k < bytes; ++k) shared_bytes[offset + k] = static_cast<const u8*>(from)[k];
+  store_shared(offset, load_global<16>(from));
 #endif
 }
 

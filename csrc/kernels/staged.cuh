@@ -47,17 +47,22 @@ struct Staged {
   SINGE_FN void stage(const Coordinates<kRank>& origin) const {
     const T* corner = data + origin.template dot<0, kRank>(strides);
     const u32 shared_corner = corner_in_shared(origin);
-#pragma unroll 2
+#pragma unroll 1
     for (u32 item = thread_index(); item < granules; item += kThreads) {
       u32 run = item;
       const u32 skipped = granules_per_run.take(run) * kGranule;
       const u32 run_start = shared_corner + run_in_shared(run);
       const u32 lead = run_start % kGranule;
       const u8* from = reinterpret_cast<const u8*>(corner + run_in_global(run)) - lead + skipped;
+      if (skipped >= lead + run_bytes) continue;
       // Tiles at the edges read past their rows, which is harmless up to the end of the storage.
-      if (skipped < lead + run_bytes && from < end) {
-        stage_async<kAhead>(swizzle(run_start - lead + skipped), from,
-                            smaller<u64>(end - from, kGranule));
+      // The last granule goes by bytes: cp.async can ignore some of the 16, but reads them all.
+      const u32 to = swizzle(run_start - lead + skipped);
+      if (from + kGranule <= end) {
+        stage_async<kAhead>(to, from);
+      } else {
+#pragma unroll 1
+        for (u32 k = 0; from + k < end; ++k) write_shared(to + k, load(from + k));
       }
     }
   }

@@ -92,6 +92,11 @@ std::vector<Problem> split_padded(const Problem& problem) {
   inside.operands[0].layout = Layout::kStrided;
   // A border has an empty inside, so it is not split again.
   if (!is_worth_tiling(inside)) return {};
+  for (Problem& border : parts) {
+    if (border.operands[0].border != Border::kConstant) break;
+    border.operands[0].layout = Layout::kImmediate;
+    for (Dim& dim : border.dims) dim = {dim.size};
+  }
   parts.push_back(std::move(inside));
   return parts;
 }

@@ -61,7 +61,7 @@ inline u32 shuffle_xor(u32 word, u32 lane_mask) {
 template <int kBytes, Caching = Caching::kPlain>
 Words<kBytes> load_global(const void* from) {
   Words<kBytes> words;
-  emulated_load(&words, from, kBytes, kBytes);
+  emulated_load(&words, from, kBytes);
   return words;
 }
 
@@ -83,8 +83,8 @@ void store_shared(u32 offset, Words<kBytes> words) {
 }
 
 template <bool kAhead>
-void stage_async(u32 offset, const void* from, u32 bytes) {
-  emulated_stage(offset, from, bytes);
+void stage_async(u32 offset, const void* from) {
+  emulated_stage(offset, from);
 }
 inline void wait_for_staging() { emulated_wait_for_staging(); }
 
@@ -96,7 +96,7 @@ const T* through_l1(const T* parameter) {
 // Fibers switch only at barriers, so every access is atomic.
 inline u64 atomic_load(const u64* word) {
   u64 value;
-  emulated_load(&value, word, 8, 8);
+  emulated_load(&value, word, 8);
   return value;
 }
 

@@ -27,7 +27,6 @@ struct Launch {
 struct Staging {
   unsigned offset;
   const void* from;
-  unsigned bytes;
 };
 
 struct Thread {
@@ -66,10 +65,10 @@ void require(bool condition, const char* what) {
 }
 
 // A load may start below its tensor, within the aligned 16 bytes that any allocation owns.
-void check_global(const void* pointer, unsigned bytes, unsigned alignment, bool loads) {
+void check_global(const void* pointer, unsigned bytes, bool loads) {
   const auto address = reinterpret_cast<uintptr_t>(pointer);
   require(self().may_touch_memory, "an access before the previous kernel has finished");
-  require(address % alignment == 0, "a misaligned access to global memory");
+  require(address % bytes == 0, "a misaligned access to global memory");
   for (int64_t range = 0; range < machine.launch->ranges; ++range) {
     const uintptr_t* bounds = machine.launch->bounds + 2 * range;
     if (address >= (loads ? bounds[0] / 16 * 16 : bounds[0]) && address + bytes <= bounds[1])
@@ -157,13 +156,13 @@ const unsigned* emulated_exchange(unsigned word, bool whole_block) {
   return words.data();
 }
 
-void emulated_load(void* to, const void* global, unsigned bytes, unsigned alignment) {
-  check_global(global, bytes, alignment, true);
+void emulated_load(void* to, const void* global, unsigned bytes) {
+  check_global(global, bytes, true);
   std::memcpy(to, global, bytes);
 }
 
 void emulated_store(void* global, const void* from, unsigned bytes) {
-  check_global(global, bytes, bytes, false);
+  check_global(global, bytes, false);
   std::memcpy(global, from, bytes);
 }
 
@@ -180,14 +179,14 @@ void emulated_store_shared(unsigned offset, const void* from, unsigned bytes) {
   std::memset(&machine.shared_written[offset], 1, bytes);
 }
 
-void emulated_stage(unsigned offset, const void* global, unsigned bytes) {
-  self().stagings.push_back({offset, global, bytes});
+void emulated_stage(unsigned offset, const void* global) {
+  self().stagings.push_back({offset, global});
 }
 
 void emulated_wait_for_staging() {
   for (const Staging& staging : self().stagings) {
     unsigned char granule[16] = {};
-    emulated_load(granule, staging.from, staging.bytes, sizeof granule);
+    emulated_load(granule, staging.from, sizeof granule);
     check_shared(staging.offset, sizeof granule);
     require(!machine.shared_written[staging.offset], "a granule staged twice");
     emulated_store_shared(staging.offset, granule, sizeof granule);

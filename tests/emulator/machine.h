@@ -10,13 +10,13 @@ unsigned emulated_block();
 const unsigned* emulated_exchange(unsigned word, bool whole_block);
 
 // These check bounds and alignment, and that shared memory is written before it is read.
-void emulated_load(void* to, const void* global, unsigned bytes, unsigned alignment);
+void emulated_load(void* to, const void* global, unsigned bytes);
 void emulated_store(void* global, const void* from, unsigned bytes);
 void emulated_load_shared(void* to, unsigned offset, unsigned bytes);
 void emulated_store_shared(unsigned offset, const void* from, unsigned bytes);
 
-// The copy happens only when the thread waits for it, as late as a GPU may do it.
-void emulated_stage(unsigned offset, const void* global, unsigned bytes);
+// Copies 16 bytes. That happens only when the thread waits for it, as late as a GPU may do it.
+void emulated_stage(unsigned offset, const void* global);
 void emulated_wait_for_staging();
 
 // Global memory may be touched only after this.
