@@ -42,7 +42,7 @@ def test_lowering_makes_conversions_explicit():
     assert_expected_inline(
         lowered(SCALED),
         """\
-singe-program 1 float32
+singe-program 1 float64
 %0 = tensor bfloat16
 %1 = number float64
 %2 = cast %0 float32

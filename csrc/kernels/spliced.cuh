@@ -22,29 +22,24 @@ struct Spliced : LayoutOf<T> {
   Divider<Index> extents[kRank];
   Divider<Index> largest_extent;
 
-  SINGE_FN Place<T> locate(Index index) const { return find<(kCapacity > 4)>(index); }
-  SINGE_FN T element(Index index) const { return load(find<(kCapacity > 2)>(index).address); }
+  SINGE_FN T element(Index index) const { return load(locate(index).address); }
 
- private:
-  // A few selects cost less than a load from the table, unless there are many to make.
-  template <bool kFromTable>
-  SINGE_FN Place<T> find(Index index) const {
+  // Between two pieces, selects cost less than a load from the table.
+  SINGE_FN Place<T> locate(Index index) const {
     Index at[kRank];
 #pragma unroll
     for (int d = 0; d < kRank; ++d) at[d] = d + 1 < kRank ? extents[d].take(index) : index;
-    if constexpr (kFromTable) {
+    if constexpr (kCapacity == 2) {
+      Place<T> place = place_in(0, at);
+      if (at[kDim] >= stops[0]) place = place_in(1, at);
+      return place;
+    } else {
       const Spliced* table = through_l1(this);
       return table->place_in(table_search(table, at[kDim]), at);
-    } else {
-      Place<T> place = place_in(0, at);
-#pragma unroll
-      for (int p = 1; p < kCapacity; ++p) {
-        if (at[kDim] >= stops[p - 1]) place = place_in(p, at);
-      }
-      return place;
     }
   }
 
+ private:
   SINGE_FN u32 table_search(const Spliced* table, Index coordinate) const {
     u32 p = 0;
     if constexpr (kCapacity <= 4) {

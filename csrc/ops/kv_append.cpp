@@ -1,6 +1,7 @@
 #include "ops/backend.h"
+#include "ops/definition.h"
 #include "ops/dtypes.h"
-#include "ops/recipe.h"
+#include "program/builder.h"
 #include "support/memo.h"
 
 namespace singe {

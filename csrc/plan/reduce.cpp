@@ -1,6 +1,7 @@
 #include <bit>
 
 #include "plan/operand.h"
+#include "plan/seating.h"
 #include "plan/strategies.h"
 
 namespace singe {
@@ -10,16 +11,7 @@ namespace {
 constexpr int kBytesInFlight = 64;
 constexpr int kResidentThreads = 1024;
 constexpr int kMaxLoads = 16;
-constexpr int kMaxThreads = 512;
-constexpr int kMaxValues = 32;      // that a thread holds at once
-constexpr int kMaxStateBytes = 64;  // of all the states of a thread
-constexpr int kRowBytes = 256;      // that a block reads side by side, if it can
-// Outputs go to more threads until there are this many waves of them, so that the last hardly
-// counts.
-constexpr int kWaves = 3;
-
-uint64_t lowest_bit(uint64_t mask) { return mask & -mask; }
-int64_t ceil_power(int64_t n) { return std::bit_ceil(uint64_t(n)); }
+constexpr int kMaxValues = 32;  // that a thread holds at once
 
 struct CombinerTraits {
   std::string_view name;
@@ -46,115 +38,6 @@ CombinerTraits combiner_of(const Program& program, bool wide_index) {
       return {output.order > 0 ? "PositiveNorm" : "NegativeNorm", 2 * size};
     default: return {"Sum", size};
   }
-}
-
-// The problem as a matrix of kept by reduced slots, with packs along the side of the fastest dim.
-struct Matrix {
-  bool along_reduced;
-  bool interleaved;  // in memory, the other side comes right after a row
-  int width, pack_bytes;
-  int64_t row_length, slots_per_row;
-  int64_t kept = 1, reduced = 1;  // elements
-  int64_t kept_slots, reduced_slots;
-
-  Matrix(const Problem& problem, const Operand& leader, int state_bytes) {
-    const Dim& fastest = problem.dims[0];
-    along_reduced = fastest.role == Role::kReduced;
-    interleaved = problem.rank() > 1 && problem.dims[1].role != fastest.role;
-    for (const Dim& dim : problem.dims) (dim.role == Role::kReduced ? reduced : kept) *= dim.size;
-    row_length = std::max<int64_t>(fastest.size, 1);
-
-    const bool dense = leader.layout == Layout::kStrided && leader.view.strides[0] == 1;
-    width = dense ? widest_pack(*problem.program, problem.inputs()) : 1;
-    if (!along_reduced) width = std::min(width, kMaxStateBytes / std::max(state_bytes, 8));
-    // A window costs about 60 instructions, so narrower aligned packs are better unless they are
-    // tiny.
-    const int aligned = std::min<uint64_t>(
-        width, dense ? lowest_bit(runs_of(problem, leader).starts | row_length) : 1);
-    if (aligned * size_of(leader.dtype) >= 4 || row_length < width) width = aligned;
-    pack_bytes = width * largest_element(problem.inputs());
-    slots_per_row = divide_up(row_length, width);
-    kept_slots = along_reduced ? kept : kept / row_length * slots_per_row;
-    reduced_slots = along_reduced ? reduced / row_length * slots_per_row : reduced;
-  }
-};
-
-// How a block's threads spread over the matrix; see `ReduceShape`.
-struct Seating {
-  int64_t near = 1, kept = 1, far = 1;
-  int threads, owned = 1, unroll = 1;
-  int64_t groups = 1, rounds = 1;
-
-  int64_t reduced() const { return near * far; }
-};
-
-struct Appetite {
-  int loads;        // of a thread in one round
-  int state_bytes;  // for one kept slot
-};
-
-// Gives each output as few threads as coalescing and a full GPU need: merging them costs a round.
-Seating seat_threads(const Matrix& matrix, Appetite appetite, int threads, int64_t resident) {
-  const int64_t useful = ceil_power(divide_up(matrix.reduced_slots, appetite.loads));
-  const int64_t needed =
-      std::min(useful, ceil_power(divide_up(kWaves * resident, matrix.kept_slots)));
-  const int64_t side_by_side = std::max(kRowBytes / matrix.pack_bytes, 1);
-  const int64_t line = std::max(kLineBytes / matrix.pack_bytes, 1);
-
-  Seating seating = {.threads = threads};
-  if (!matrix.along_reduced) {
-    const int64_t across =
-        divide_up(matrix.slots_per_row, divide_up(matrix.slots_per_row, side_by_side));
-    const int64_t coalescing = std::min(useful, matrix.interleaved ? divide_up(line, across) : 1);
-    seating.far = std::min(std::max(needed, coalescing), threads / across);
-  } else if (matrix.interleaved && matrix.slots_per_row < line &&
-             matrix.reduced_slots > matrix.slots_per_row) {
-    seating.near = std::min<int64_t>(ceil_power(matrix.slots_per_row), kWarpSize);
-    const int64_t across =
-        std::min(matrix.kept_slots, std::max<int64_t>(side_by_side / seating.near, 1));
-    seating.far = std::clamp<int64_t>(needed / seating.near, 1, threads / (seating.near * across));
-  } else {
-    const int64_t lanes = std::min<int64_t>(std::max(needed, std::min(useful, line)), threads);
-    seating.near = std::min<int64_t>(lanes, kWarpSize);
-    seating.far = lanes / seating.near;
-  }
-  seating.kept = std::min(threads / seating.reduced(), matrix.kept_slots);
-
-  const int64_t own_slots = divide_up(matrix.reduced_slots, seating.reduced());
-  seating.unroll = std::min<int64_t>(appetite.loads, ceil_power(own_slots));
-  // Rounds of equal size waste no lanes, but make more kernels: that pays only for large problems.
-  if (own_slots > 0 && own_slots < 4 * appetite.loads &&
-      matrix.kept_slots * seating.reduced() >= resident) {
-    seating.unroll = divide_up(own_slots, divide_up(own_slots, appetite.loads));
-  }
-  if (matrix.kept_slots * seating.reduced() >= kWaves * resident) {
-    seating.owned =
-        std::min(appetite.loads / seating.unroll, kMaxStateBytes / appetite.state_bytes);
-  }
-  seating.groups = divide_up(matrix.kept_slots, seating.kept * seating.owned);
-  seating.rounds = std::max<int64_t>(divide_up(own_slots, seating.unroll), 1);
-  return seating;
-}
-
-// Blocks that meet through memory add microseconds at the very end, so larger blocks come first.
-Seating choose_seating(const Matrix& matrix, Appetite appetite, int64_t resident) {
-  Seating seating = seat_threads(matrix, appetite, 256, resident);
-  const bool large = matrix.kept_slots * matrix.reduced_slots >= resident * appetite.loads;
-  while (large && seating.threads < kMaxThreads &&
-         seating.groups * seating.threads * 10 < resident * 7) {
-    seating = seat_threads(matrix, appetite, 2 * seating.threads, resident);
-  }
-  return seating;
-}
-
-// How many blocks share each group of outputs: as many as can all run at once.
-int64_t choose_splits(const Seating& seating, int64_t resident) {
-  // Meeting other blocks takes about as long as two rounds of loads.
-  if (seating.rounds <= 3) return 1;
-  const int64_t blocks = resident / seating.threads;
-  int64_t splits = blocks / seating.groups;
-  if (splits == 1 && seating.groups * 10 < blocks * 8) splits = 2 * blocks / seating.groups;
-  return std::clamp<int64_t>(splits, 1, std::min<int64_t>(seating.rounds, kMaxSplits));
 }
 
 // The same problem, over one side of the matrix alone.

@@ -69,7 +69,14 @@ COPIES = (
         uint8,
         float32,
     ),
-    *paths("shifted_unrolled", r"kShifted", "materialize", copy(269, rows=71), out=gapped),
+    *paths(
+        "shifted_unrolled",  # a widening copy loads so little that a thread takes several packs
+        r"kShifted",
+        "cast",
+        lambda make, n: Sample(make((71 * n, 269)), float32),
+        uint8,
+        out=gapped,
+    ),
     *paths("short_rows", r"kScattered", "materialize", copy(3, gapped, rows=999), bfloat16),
     *paths("scatter", r"Stream<\w+, kEven, 1,", "materialize", copy(269), bfloat16, out=stepped),
     *paths("narrow_packs", r"kEven, [12],", "materialize", copy(6), bfloat16, out=ordered(gap=2)),

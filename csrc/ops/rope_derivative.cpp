@@ -1,0 +1,98 @@
+#include "ops/application.h"
+#include "ops/dtypes.h"
+#include "ops/rope.h"
+
+namespace singe {
+namespace {
+
+// The result is linear in q and k, and apart from the channels that pass through, in cos and sin.
+struct RopeDerivative {
+  bool interleaved, transposed, input_tokens_first, result_tokens_first;
+  ScalarType input_type;
+
+  Tensors turn(const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin, bool back,
+               bool tokens_first) const {
+    return call_op("_rope_like", {q, k, cos, sin, interleaved, transposed != back, tokens_first});
+  }
+
+  static Tensor filled(const Tensor& like, int value) {
+    return like.new_full({}, value).expand_as(like);
+  }
+
+  // The sum over heads of `a * b`, for the channels that turn.
+  static Tensor table_gradient(const Tensors& a, const Tensors& b, const Tensor& table) {
+    const auto joined = [&](const Tensors& heads) {
+      return call_op("concat", {Tensors{heads[0], heads[1]}, 1})[0].slice_symint(
+          -1, 0, table.sym_size(-1));
+    };
+    const ScalarType wide = scalar_type_of(computed(dtype_of(b[0].scalar_type())));
+    const Tensor products = call_op("mul", {call_op("cast", {joined(a), wide})[0], joined(b)})[0];
+    const Reducing dims = repeated_dims(table.unsqueeze(-3).sym_sizes(), products.sym_sizes());
+    return sum_over(products, dims, table.scalar_type()).view_as(table);
+  }
+
+  Tensors backward(const Tensors& inputs, Tensors gradients, const TensorFlags& wanted,
+                   const std::array<Sizes, 2>& sizes) const {
+    const Tensor &cos = inputs[2], &sin = inputs[3];
+    for (const int missing : {0, 1}) {
+      if (!gradients[missing].defined())
+        gradients[missing] = gradients[1 - missing].new_zeros({}).expand_symint(sizes[missing]);
+    }
+    Tensors results(4);
+    if (wanted[0] || wanted[1])
+      results = turn(gradients[0], gradients[1], cos, sin, true, input_tokens_first);
+    for (Tensor& result : results) {
+      if (result.defined() && result.scalar_type() != input_type)
+        result = call_op("cast", {result, input_type})[0];
+    }
+    results.resize(4);
+    if (wanted[2]) results[2] = table_gradient(inputs, gradients, cos);
+    if (wanted[3]) {
+      // Turning by a right angle leaves just the term that the sine multiplies.
+      const Tensors& turning = transposed ? gradients : inputs;
+      const Tensors turned =
+          turn(turning[0], turning[1], filled(cos, 0), filled(sin, 1), transposed, false);
+      results[3] = table_gradient(transposed ? inputs : gradients, turned, sin);
+    }
+    return results;
+  }
+
+  Tensors forward(const Tensors& inputs, Tensors tangents) const {
+    const bool tables_move = tangents[2].defined() || tangents[3].defined();
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (!tangents[i].defined()) tangents[i] = filled(inputs[i], 0);
+    }
+    Tensors results =
+        turn(tangents[0], tangents[1], inputs[2], inputs[3], false, result_tokens_first);
+    if (!tables_move) return results;
+    const SymInt turned = inputs[2].sym_size(-1), passed = inputs[0].sym_size(-1) - turned;
+    const Tensors moved =
+        turn(inputs[0].slice_symint(-1, 0, turned), inputs[1].slice_symint(-1, 0, turned),
+             tangents[2], tangents[3], false, false);
+    for (const int i : {0, 1}) {
+      const Tensor whole =
+          call_op("pad", {moved[i], c10::SymIntArrayRef{0, passed}, "constant", IValue()})[0];
+      results[i] = call_op("add", {results[i], whole, 1})[0];
+    }
+    return results;
+  }
+};
+
+}  // namespace
+
+Derivative derive_rope(Arguments arguments, const TensorFlags& wanted) {
+  const Rope rope(arguments);
+  const RopeDerivative formulas = {rope.interleaved, rope.transposed, rope.q_has_tokens_first(),
+                                   rope.tokens_first, rope.q.scalar_type()};
+  const std::array<Sizes, 2> sizes = {Sizes(rope.q.sym_sizes()), Sizes(rope.k.sym_sizes())};
+  const bool of_tables = wanted[2] || wanted[3];
+  return {{of_tables, of_tables, true, true},
+          [formulas, sizes](const Tensors& inputs, const Tensors& gradients,
+                            const TensorFlags& needed) {
+            return formulas.backward(inputs, gradients, needed, sizes);
+          },
+          std::bind_front(&RopeDerivative::forward, formulas),
+          {!wanted[0] && !of_tables, !wanted[1] && !of_tables}};
+}
+
+}  // namespace singe

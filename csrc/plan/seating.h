@@ -1,0 +1,42 @@
+// How a reduction's work is divided among threads and blocks.
+#pragma once
+
+#include "plan/problem.h"
+
+namespace singe {
+
+inline constexpr int kMaxStateBytes = 64;  // of all the states of a thread
+
+// The problem as a matrix of kept by reduced slots, with packs along the side of the fastest dim.
+struct Matrix {
+  bool along_reduced;
+  bool interleaved;  // in memory, the other side comes right after a row
+  int width, pack_bytes;
+  int64_t row_length, slots_per_row;
+  int64_t kept = 1, reduced = 1;  // elements
+  int64_t kept_slots, reduced_slots;
+
+  Matrix(const Problem& problem, const Operand& leader, int state_bytes);
+};
+
+// How a block's threads spread over the matrix; see `ReduceShape`.
+struct Seating {
+  int64_t near = 1, kept = 1, far = 1;
+  int threads, owned = 1, unroll = 1;
+  int64_t groups = 1, rounds = 1;
+
+  int64_t reduced() const { return near * far; }
+};
+
+struct Appetite {
+  int loads;        // of a thread in one round
+  int state_bytes;  // for one kept slot
+};
+
+// `resident` is the number of threads that the GPU runs at once.
+Seating choose_seating(const Matrix& matrix, Appetite appetite, int64_t resident);
+
+// How many blocks share each group of outputs: as many as can all run at once.
+int64_t choose_splits(const Seating& seating, int64_t resident);
+
+}  // namespace singe
