@@ -10,6 +10,8 @@ import singe_ops
 from singe_ops import _native
 from tests.support.processes import run_python
 
+needs_nvrtc = pytest.mark.skipif(not torch.version.cuda, reason="a CPU build of torch has no NVRTC")
+
 # Builds one kernel for each of some dtypes. With a GPU it also runs them.
 BUILD = """
     import json, os
@@ -33,6 +35,7 @@ def entries(cache):
     return sorted((cache / "kernels").iterdir())
 
 
+@needs_nvrtc
 def test_damaged_entries_are_recompiled_and_sound_ones_loaded(tmp_path):
     dtypes = "float32 float64 int32 int64 int16"
     assert build(tmp_path, dtypes) == (5, 0)
@@ -46,12 +49,14 @@ def test_damaged_entries_are_recompiled_and_sound_ones_loaded(tmp_path):
     assert {path: path.read_bytes() for path in entries(tmp_path)} == original
 
 
+@needs_nvrtc
 def test_an_unwritable_cache_costs_only_time(tmp_path):
     """A file is in the way of the folder, which stops root too, as permissions would not."""
     (tmp_path / "file").touch()
     assert build(tmp_path / "file" / "cache") == (1, 0)
 
 
+@needs_nvrtc
 def test_the_cache_is_private_and_ignored_once_others_can_write_it(tmp_path):
     build(tmp_path)
     folder = tmp_path / "kernels"
@@ -60,6 +65,7 @@ def test_the_cache_is_private_and_ignored_once_others_can_write_it(tmp_path):
     assert build(tmp_path) == (1, 0)
 
 
+@needs_nvrtc
 def test_8_processes_build_one_kernel_at_once(tmp_path):
     """They are forked after the import, which is the slow part, and all start at one signal."""
     script = """
@@ -111,6 +117,7 @@ FAMILIES = {
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize("case", FAMILIES)
+@needs_nvrtc
 def test_nvrtc_compiles_each_family(case, arch):
     family, *call = FAMILIES[case]
     plan = singe_ops.plan(*call, arch=arch)
