@@ -78,4 +78,6 @@ WORKLOADS: list[Workload] = [
     ),
     Small("decode.add", ops.ADD.on(bf16(1, 4096), bf16(1, 4096))),
     Small("decode.argmax", ops.ARGMAX.on(f32(1, 151936), 1), max_times_eager=0.5),
+    Small("fuse.small_chain", _CHAIN.on(bf16(1, 4096), bf16(1, 4096), bf16(4096))),
+    Small("fuse.small_adam", _ADAM.on(*[f32(4096)] * 4, 0.01)),
 ]
