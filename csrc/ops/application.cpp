@@ -9,13 +9,6 @@
 namespace singe {
 namespace {
 
-// Outputs that one launch computes: elementwise ones of one shape, or a single reduction.
-struct Group {
-  Sizes sizes;  // before any reduction
-  bool reduces;
-  c10::SmallVector<int, 4> outputs = {};
-};
-
 Operand input_operand(const IValue& value, ProgramInput input, c10::Device device, int rank) {
   const DType dtype = input.dtype;
   if (input.kind == Kind::position) {
@@ -120,16 +113,14 @@ Shape result_shape(const Application& application, const ProgramOutput& output, 
   }
 }
 
-Application part_of(const Application& whole, const Group& group) {
-  const Subprogram& part = select(*whole.program, {group.outputs.begin(), group.outputs.end()});
-  return applying(part, whole.operands, whole.reducing);
-}
-
 // A destination that a later launch still has to read is written last, from a temporary.
 void evaluate_in_turn(const Application& application, c10::ArrayRef<Group> groups,
                       c10::ArrayRef<Tensor> results) {
   std::vector<Application> parts;
-  for (const Group& group : groups) parts.push_back(part_of(application, group));
+  for (const Group& group : groups) {
+    parts.push_back(
+        applying(group.part_of(*application.program), application.operands, application.reducing));
+  }
   std::vector<std::pair<Tensor, Tensor>> deferred;
   for (size_t g = 0; g < groups.size(); ++g) {
     Tensors outputs;
@@ -172,6 +163,15 @@ TensorRefs Application::tensors_of(std::span<const int> inputs) const {
   return tensors;
 }
 
+void add_to_group(Groups& groups, const Program& program, int output, Sizes sizes) {
+  const bool reduces = program.outputs[output].combiner != Combiner::none;
+  auto group = std::ranges::find_if(groups, [&](const Group& other) {
+    return !reduces && !other.reduces && same_sizes(other.sizes, sizes);
+  });
+  if (group == groups.end()) group = &groups.emplace_back(Group{std::move(sizes), reduces});
+  group->outputs.push_back(output);
+}
+
 void evaluate(const Application& application, c10::SymIntArrayRef sizes,
               c10::ArrayRef<Tensor> outputs) {
   const c10::Device device = outputs[0].device();
@@ -194,7 +194,7 @@ void run(Call& call, const Application& application) {
   }
   const c10::Device device = common_device(all, true);
 
-  c10::SmallVector<Group, 1> groups;
+  Groups groups;
   for (const ProgramOutput& output : program.outputs) {
     const TensorRefs tensors = application.tensors_of(output.inputs);
     const bool reduces = output.combiner != Combiner::none;
@@ -202,11 +202,7 @@ void run(Call& call, const Application& application) {
     const int index = call.results.size();
     call.result(result_shape(application, output, sizes, tensors), scalar_type_of(output.dtype),
                 device, {all, !reduces});
-    auto group = std::ranges::find_if(groups, [&](const Group& other) {
-      return !reduces && !other.reduces && same_sizes(other.sizes, sizes);
-    });
-    if (group == groups.end()) group = &groups.emplace_back(Group{std::move(sizes), reduces});
-    group->outputs.push_back(index);
+    add_to_group(groups, program, index, std::move(sizes));
   }
 
   // An input that nothing reads need not broadcast, so it must not reach the planner.

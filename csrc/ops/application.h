@@ -29,6 +29,23 @@ struct Application {
   TensorRefs tensors_of(std::span<const int> inputs) const;
 };
 
+// Outputs that share a launch, and a derived program: elementwise ones of one shape, or a single
+// reduction.
+struct Group {
+  Sizes sizes;  // before any reduction
+  bool reduces;
+  c10::SmallVector<int, 4> outputs = {};
+
+  const Subprogram& part_of(const Program& program) const {
+    return select(program, {outputs.begin(), outputs.end()});
+  }
+};
+
+using Groups = c10::SmallVector<Group, 1>;
+
+// Adds an output of `program` to the group that it belongs in, which may be a new one.
+void add_to_group(Groups& groups, const Program& program, int output, Sizes sizes);
+
 // Makes a result for each output of the program, and fills it.
 void run(Call& call, const Application& application);
 

@@ -1,20 +1,14 @@
 // The derivative of an application: the derived programs, applied through `singe::fused`.
 #include "ops/application.h"
 #include "ops/dtypes.h"
+#include "program/builder.h"
 #include "program/derivative.h"
-#include "program/functions.h"
+#include "support/memo.h"
 
 namespace singe {
 namespace {
 
 using Indices = std::vector<int>;
-
-// Outputs that share a derived program: elementwise ones of one shape, or a single reduction.
-struct Stage {
-  Sizes sizes;
-  bool reduces;
-  Indices outputs;
-};
 
 class Linearization {
  public:
@@ -63,12 +57,12 @@ class Linearization {
   Tensors backward(const Tensors& inputs, const Tensors& gradients,
                    const TensorFlags& wanted) const {
     Tensors results(tensor_count_);
-    for (const Stage& stage : stages_with(gradients)) {
-      const Subprogram& part = select(program_, stage.outputs);
+    for (const Group& group : groups_with(gradients)) {
+      const Subprogram& part = group.part_of(program_);
       const Indices active = active_inputs(part, wanted);
       if (active.empty()) continue;
-      std::vector<IValue> arguments = arguments_of(part, stage.sizes, inputs);
-      for (const int output : stage.outputs) arguments.push_back(spread(gradients[output], stage));
+      std::vector<IValue> arguments = arguments_of(part, group.sizes, inputs);
+      for (const int output : group.outputs) arguments.push_back(spread(gradients[output], group));
 
       const auto contribute = [&](int input, const Tensor& gradient) {
         Tensor& total = results[tensor_index_[part.sources[input]]];
@@ -77,11 +71,11 @@ class Linearization {
       Indices dense;
       for (const int input : active) {
         const Sizes& sizes = input_sizes_[part.sources[input]];
-        if (same_sizes(sizes, stage.sizes)) {
+        if (same_sizes(sizes, group.sizes)) {
           dense.push_back(input);
         } else {
           const Subprogram& summed = pullback(*part.program, {input}, true);
-          contribute(input, call_program(summed, arguments, repeated_dims(sizes, stage.sizes))[0]
+          contribute(input, call_program(summed, arguments, repeated_dims(sizes, group.sizes))[0]
                                 .view_symint(sizes));
         }
       }
@@ -124,18 +118,13 @@ class Linearization {
     return active;
   }
 
-  std::vector<Stage> stages_with(const Tensors& gradients) const {
-    std::vector<Stage> stages;
+  Groups groups_with(const Tensors& gradients) const {
+    Groups groups;
     for (int output = 0; output < std::ssize(gradients); ++output) {
-      if (!gradients[output].defined()) continue;
-      const bool reduces = program_.outputs[output].combiner != Combiner::none;
-      const auto stage = std::ranges::find_if(stages, [&](const Stage& other) {
-        return !reduces && !other.reduces && same_sizes(other.sizes, output_sizes_[output]);
-      });
-      stage == stages.end() ? stages.push_back({output_sizes_[output], reduces, {output}})
-                            : stage->outputs.push_back(output);
+      if (gradients[output].defined())
+        add_to_group(groups, program_, output, output_sizes_[output]);
     }
-    return stages;
+    return groups;
   }
 
   // The arguments that program/derivative.h lists, up to the seeds.
@@ -159,13 +148,13 @@ class Linearization {
   }
 
   // The gradient of a reduction, at every element that it reduced.
-  Tensor spread(Tensor gradient, const Stage& stage) const {
-    if (!stage.reduces) return gradient;
-    const DimSet reduced = reducing_.of_rank(stage.sizes.size());
-    for (size_t dim = 0; !reducing_.keepdim && dim < stage.sizes.size(); ++dim) {
+  Tensor spread(Tensor gradient, const Group& group) const {
+    if (!group.reduces) return gradient;
+    const DimSet reduced = reducing_.of_rank(group.sizes.size());
+    for (size_t dim = 0; !reducing_.keepdim && dim < group.sizes.size(); ++dim) {
       if (reduced[dim]) gradient = gradient.unsqueeze(dim);
     }
-    return gradient.expand_symint(stage.sizes);
+    return gradient.expand_symint(group.sizes);
   }
 
   const Program& program_;
@@ -207,10 +196,14 @@ Reducing repeated_dims(c10::SymIntArrayRef sizes, c10::SymIntArrayRef full) {
 }
 
 Tensor sum_over(const Tensor& tensor, Reducing dims, ScalarType dtype) {
-  Builder builder;
-  const Value element = builder.input({dtype_of(tensor.scalar_type()), Kind::tensor});
-  builder.reduce(Combiner::sum, element, dtype_of(dtype));
-  return call_program({&builder.finish(), {0}}, IValue(tensor), dims)[0];
+  static auto& sums = *new Memo<std::pair<ScalarType, ScalarType>, Subprogram>;
+  const Subprogram& sum = sums.get(std::pair(tensor.scalar_type(), dtype), [&] {
+    Builder builder;
+    const Value element = builder.input({dtype_of(tensor.scalar_type()), Kind::tensor});
+    builder.reduce(Combiner::sum, element, dtype_of(dtype));
+    return Subprogram{&builder.finish(), {0}};
+  });
+  return call_program(sum, IValue(tensor), dims)[0];
 }
 
 }  // namespace singe

@@ -2,8 +2,6 @@
 #include "ops/backend.h"
 #include "ops/definition.h"
 #include "program/text.h"
-#include "runtime/compiler.h"
-#include "runtime/disk_cache.h"
 #include "runtime/kernel_cache.h"
 
 namespace singe {

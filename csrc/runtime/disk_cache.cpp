@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <filesystem>
 #include <fstream>
 #include <sstream>
 #include <vector>
@@ -27,6 +28,19 @@ std::string preamble(const std::string& key, std::string_view image) {
   std::string checksum = hash_of(image);
   checksum.resize(20, ' ');
   return key + checksum;
+}
+
+// $SINGE_CACHE_DIR, or singe-ops in the user's cache folder. Empty if there is neither.
+fs::path cache_root() {
+  const auto folder_in = [](const char* variable) {
+    const char* value = std::getenv(variable);
+    return fs::path(value ? value : "");
+  };
+  if (const fs::path chosen = folder_in("SINGE_CACHE_DIR"); !chosen.empty()) return chosen;
+  if (const fs::path caches = folder_in("XDG_CACHE_HOME"); !caches.empty())
+    return caches / "singe-ops";
+  const fs::path home = folder_in("HOME");
+  return home.empty() ? home : home / ".cache" / "singe-ops";
 }
 
 // Its entries are run as code, so a folder that anyone else can write to is not used.
@@ -59,18 +73,6 @@ void trim(const fs::path& folder) {
 }
 
 }  // namespace
-
-fs::path cache_root() {
-  const auto folder_in = [](const char* variable) {
-    const char* value = std::getenv(variable);
-    return fs::path(value ? value : "");
-  };
-  if (const fs::path chosen = folder_in("SINGE_CACHE_DIR"); !chosen.empty()) return chosen;
-  if (const fs::path caches = folder_in("XDG_CACHE_HOME"); !caches.empty())
-    return caches / "singe-ops";
-  const fs::path home = folder_in("HOME");
-  return home.empty() ? home : home / ".cache" / "singe-ops";
-}
 
 std::optional<std::string> read_cached(const std::string& key) {
   const std::optional<fs::path> folder = private_folder();
