@@ -24,6 +24,10 @@ int window_for(int64_t row_length, int widest) {
   return width;
 }
 
+bool is_large(const Matrix& matrix, Appetite appetite, int64_t resident) {
+  return matrix.kept_slots * matrix.reduced_slots >= resident * appetite.loads;
+}
+
 // Gives each output as few threads as coalescing and a full GPU need: merging them costs a round.
 Seating seat_threads(const Matrix& matrix, Appetite appetite, int threads, int64_t resident) {
   const int64_t useful = ceil_power(divide_up(matrix.reduced_slots, appetite.loads));
@@ -34,8 +38,10 @@ Seating seat_threads(const Matrix& matrix, Appetite appetite, int threads, int64
 
   Seating seating = {.threads = threads};
   if (!matrix.along_reduced) {
-    const int64_t across =
-        divide_up(matrix.slots_per_row, divide_up(matrix.slots_per_row, side_by_side));
+    // A small problem needs its threads for the reduced side, and leaves shared lines to L2.
+    const int64_t run =
+        is_large(matrix, appetite, resident) ? matrix.leading_slots : matrix.slots_per_row;
+    const int64_t across = divide_up(run, divide_up(run, side_by_side));
     const int64_t coalescing = std::min(useful, matrix.interleaved ? divide_up(line, across) : 1);
     seating.far = std::min(std::max(needed, coalescing), threads / across);
   } else if (matrix.interleaved && matrix.slots_per_row < line &&
@@ -87,6 +93,10 @@ Matrix::Matrix(const Problem& problem, const Operand& leader, int state_bytes) {
   width = aligned * size >= 4 || window * size < 4 ? aligned : window;
   pack_bytes = width * largest_element(problem.inputs());
   slots_per_row = divide_up(row_length, width);
+  leading_slots = slots_per_row;
+  for (int d = 1; d < problem.rank() && problem.dims[d].role == fastest.role; ++d) {
+    leading_slots *= problem.dims[d].size;
+  }
   kept_slots = along_reduced ? kept : kept / row_length * slots_per_row;
   reduced_slots = along_reduced ? reduced / row_length * slots_per_row : reduced;
 }
@@ -94,8 +104,7 @@ Matrix::Matrix(const Problem& problem, const Operand& leader, int state_bytes) {
 // Blocks that meet through memory add microseconds at the very end, so larger blocks come first.
 Seating choose_seating(const Matrix& matrix, Appetite appetite, int64_t resident) {
   Seating seating = seat_threads(matrix, appetite, 256, resident);
-  const bool large = matrix.kept_slots * matrix.reduced_slots >= resident * appetite.loads;
-  while (large && seating.threads < kMaxThreads &&
+  while (is_large(matrix, appetite, resident) && seating.threads < kMaxThreads &&
          seating.groups * seating.threads * 10 < resident * 7) {
     seating = seat_threads(matrix, appetite, 2 * seating.threads, resident);
   }
@@ -107,7 +116,7 @@ int64_t choose_splits(const Seating& seating, int64_t resident) {
   if (seating.rounds <= 3) return 1;
   const int64_t blocks = resident / seating.threads;
   int64_t splits = blocks / seating.groups;
-  if (splits == 1 && seating.groups * 10 < blocks * 8) splits = 2 * blocks / seating.groups;
+  if (splits * seating.groups * 10 < blocks * 8 && splits > 0) splits = 2 * blocks / seating.groups;
   return std::clamp<int64_t>(splits, 1, std::min<int64_t>(seating.rounds, kMaxSplits));
 }
 

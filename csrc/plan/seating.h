@@ -13,6 +13,7 @@ struct Matrix {
   bool interleaved;  // in memory, the other side comes right after a row
   int width, pack_bytes;
   int64_t row_length, slots_per_row;
+  int64_t leading_slots;  // that come, in memory, before the first step along the other side
   int64_t kept = 1, reduced = 1;  // elements
   int64_t kept_slots, reduced_slots;
 
@@ -36,7 +37,8 @@ struct Appetite {
 // `resident` is the number of threads that the GPU runs at once.
 Seating choose_seating(const Matrix& matrix, Appetite appetite, int64_t resident);
 
-// How many blocks share each group of outputs: as many as can all run at once.
+// How many blocks share each group of outputs: as many as can all run at once, or in two waves if
+// one would leave much of the GPU idle.
 int64_t choose_splits(const Seating& seating, int64_t resident);
 
 }  // namespace singe
