@@ -104,8 +104,8 @@ SINGE_FN void wait_for_staging() {
 #endif
 }
 
-// Makes the compiler read a table among the kernel's parameters through L1. The constant cache
-// would serve a warp's different entries one at a time.
+// Makes the compiler read a table among the kernel's parameters through L1, and not through the
+// constant cache.
 template <class T>
 SINGE_FN const T* through_l1(const T* parameter) {
   asm("" : "+l"(parameter));

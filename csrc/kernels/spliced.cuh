@@ -6,7 +6,8 @@
 namespace singe {
 
 // `kSearched` is how many pieces can hold a coordinate, once it is divided by the largest extent.
-template <class T, int kRank, int kDim, int kCapacity, int kSearched>
+// With `kDiverges`, pieces are so short that a warp meets many.
+template <class T, int kRank, int kDim, int kCapacity, int kSearched, bool kDiverges>
 struct Spliced : LayoutOf<T> {
   static constexpr bool kFinelyInterleaved = kCapacity > 4;
 
@@ -34,7 +35,7 @@ struct Spliced : LayoutOf<T> {
       if (at[kDim] >= stops[0]) place = place_in(1, at);
       return place;
     } else {
-      const Spliced* table = through_l1(this);
+      const Spliced* table = kDiverges ? through_l1(this) : this;
       return table->place_in(table_search(table, at[kDim]), at);
     }
   }

@@ -64,6 +64,14 @@ struct Launch {
     (spell_one(parts), ...);
   }
 
+  // A `List` of the types that `add(slot)` spells.
+  template <class Add>
+  void spell_list(int count, Add add) {
+    spell("List<");
+    for (int slot = 0; slot < count; ++slot) spell(slot > 0 ? ", " : ""), add(slot);
+    spell(">");
+  }
+
   template <class T>
   void put(const T& field) {
     align(alignof(T));

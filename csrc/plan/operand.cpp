@@ -75,6 +75,15 @@ void add_matrix(Launch& launch, const Problem& problem, const Operand& operand, 
   launch.put_offsets(other.sizes, other.strides);
 }
 
+// The constant cache answers sooner than L1, which is what a small problem waits for. But it serves
+// a warp's different pieces one at a time.
+bool diverges(const Problem& problem, int64_t pieces, int width) {
+  int64_t lap = 1;  // the elements that go by before the first piece comes again
+  for (int d = 0; d <= problem.dim_with(Role::kSpliced); ++d) lap *= problem.dims[d].size;
+  const int64_t met_by_a_warp = std::min(pieces, kWarpSize * width * pieces / lap);
+  return met_by_a_warp > (problem.elements() < 1 << 22 ? 4 : 2);
+}
+
 void add_spliced(Launch& launch, const Problem& problem, const Operand& operand) {
   const int count = operand.pieces.size(), capacity = std::bit_ceil(unsigned(count));
   const int64_t largest = std::ranges::max_element(operand.pieces, {}, &View::extent)->extent;
@@ -82,10 +91,10 @@ void add_spliced(Launch& launch, const Problem& problem, const Operand& operand)
   for (int p = 0; capacity > 4 && p < count; first += operand.pieces[p++].extent) {
     lag = std::max(lag, p - first / largest);
   }
-  launch.spell("Spliced<", traits(operand.dtype).device_type, ", ", problem.rank(), ", ",
-               problem.dim_with(Role::kSpliced), ", ", capacity, ", ",
-               capacity > 4 ? int(std::bit_ceil(unsigned(lag + 1))) : capacity, ">");
   const int dim = problem.dim_with(Role::kSpliced);
+  launch.spell("Spliced<", traits(operand.dtype).device_type, ", ", problem.rank(), ", ", dim, ", ",
+               capacity, ", ", capacity > 4 ? int(std::bit_ceil(unsigned(lag + 1))) : capacity,
+               diverges(problem, count, launch.width) ? ", true>" : ", false>");
   const auto piece_at = [&](int p) -> const View& {
     return operand.pieces[std::min(p, count - 1)];
   };
@@ -144,7 +153,6 @@ void add_layout(Launch& launch, const Problem& problem, const Operand& operand, 
 
 void add_input(Launch& launch, const Problem& problem, int slot, Access access, int packed_rank) {
   const Operand& operand = problem.operands[slot];
-  if (slot > 0) launch.spell(", ");
   if (operand.layout == Layout::kImmediate || operand.layout == Layout::kPositions) {
     launch.spell("Immediate<", slot, ", ", traits(operand.dtype).device_type, ">");
     return launch.put_bound_pair(operand.slot);
@@ -243,7 +251,6 @@ int bytes_loaded(const Problem& problem, int width) {
 
 void add_output(Launch& launch, const Problem& problem, int slot, Access access, int packed_rank) {
   const Operand& operand = problem.outputs()[slot];
-  if (slot > 0) launch.spell(", ");
   if (operand.layout == Layout::kSummed) {
     launch.spell("Summed<", slot, ", ", traits(operand.dtype).device_type, ">");
     return launch.put_bound(operand.view.slot, operand.view.address);
@@ -255,18 +262,15 @@ void add_output(Launch& launch, const Problem& problem, int slot, Access access,
 
 void add_inputs(Launch& launch, const Problem& problem, std::span<const Access> access,
                 int packed_rank) {
-  launch.spell("List<");
-  for (int slot = 0; slot < std::ssize(access); ++slot)
-    add_input(launch, problem, slot, access[slot], packed_rank);
-  launch.spell(">");
+  launch.spell_list(access.size(),
+                    [&](int slot) { add_input(launch, problem, slot, access[slot], packed_rank); });
 }
 
 void add_outputs(Launch& launch, const Problem& problem, std::span<const Access> access,
                  int packed_rank) {
-  launch.spell("List<");
-  for (int slot = 0; slot < std::ssize(access); ++slot)
+  launch.spell_list(access.size(), [&](int slot) {
     add_output(launch, problem, slot, access[slot], packed_rank);
-  launch.spell(">");
+  });
 }
 
 }  // namespace singe

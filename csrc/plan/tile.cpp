@@ -14,11 +14,10 @@ constexpr int kTileBytes = 16 << 10;
 constexpr int kSmallestTiled = 1 << 16;
 constexpr int64_t kLargeInput = 4 << 20;
 
-// Returns the shared memory that the input takes.
-int64_t add_staged(Launch& launch, const Tiling& tiling, int slot) {
+// Gives the input the shared memory from `start` on, and returns how much.
+int64_t add_staged(Launch& launch, const Tiling& tiling, int slot, int64_t start) {
   const Operand& input = tiling.problem.operands[slot];
   const std::string_view type = traits(input.dtype).device_type;
-  if (slot > 0) launch.spell(", ");
   if (input.layout == Layout::kImmediate) {
     launch.spell("Unstaged<", slot, ", ", type, ">");
     launch.put_bound_pair(input.slot);
@@ -52,7 +51,7 @@ int64_t add_staged(Launch& launch, const Tiling& tiling, int slot) {
   for (const int64_t stride : staging.shared_strides) launch.put_index(stride, true);
   int64_t granules = staging.granules_per_run;
   for (const int64_t count : staging.run_counts) granules *= count;
-  for (const int64_t field : {int64_t(launch.shared_bytes), staging.run_bytes, granules}) {
+  for (const int64_t field : {start, staging.run_bytes, granules}) {
     launch.put_index(field, true);
   }
   launch.put_divider(staging.granules_per_run, true);
@@ -67,8 +66,8 @@ void add_tile_output(Launch& launch, const Tiling& tiling, int slot, Walk walk) 
   const bool dense = output.view.strides[0] == 1;
   const bool aligned = walk == Walk::kShifted ? is_congruent(output, anchor, launch.width)
                                               : tiling.row_starts(output) % launch.width == 0;
-  launch.spell(slot > 0 ? ", " : "", "TileOutput<", slot, ", ", traits(output.dtype).device_type,
-               ", ", tiling.problem.rank(), ", ",
+  launch.spell("TileOutput<", slot, ", ", traits(output.dtype).device_type, ", ",
+               tiling.problem.rank(), ", ",
                name_of(dense && aligned ? Access::kAligned : Access::kScattered), ">");
   launch.put_bound(output.view.slot, output.view.address);
   for (const int64_t stride : output.view.strides) launch.put_index(stride);
@@ -127,17 +126,17 @@ std::optional<Launch> plan_tiling(Tiling tiling) {
   launch.put_index(handover, true);
 
   launch.spell("Tile<Program, ", name_of(walk), ", ", width, ", ", tiling.run_rank, ", ",
-               tiling.box_rank, ", ", problem.rank(), ", List<");
-  for (int slot = 0; slot < std::ssize(problem.inputs()); ++slot) {
-    const int64_t bytes = add_staged(launch, tiling, slot);
-    if (launch.shared_bytes + bytes > kMaxSharedBytes) return std::nullopt;
-    launch.shared_bytes += bytes;
-  }
-  launch.spell(">, List<");
-  for (int slot = 0; slot < std::ssize(problem.outputs()); ++slot) {
-    add_tile_output(launch, tiling, slot, walk);
-  }
-  launch.spell(">>");
+               tiling.box_rank, ", ", problem.rank(), ", ");
+  int64_t shared_bytes = 0;
+  launch.spell_list(problem.inputs().size(), [&](int slot) {
+    shared_bytes += add_staged(launch, tiling, slot, shared_bytes);
+  });
+  if (shared_bytes > kMaxSharedBytes) return std::nullopt;
+  launch.shared_bytes = shared_bytes;
+  launch.spell(", ");
+  launch.spell_list(problem.outputs().size(),
+                    [&](int slot) { add_tile_output(launch, tiling, slot, walk); });
+  launch.spell(">");
   return launch;
 }
 
