@@ -1,5 +1,6 @@
 """A backward pass goes over memory no more often than it must, and still gives torch's values."""
 
+import functools
 import re
 
 import pytest
@@ -57,7 +58,10 @@ X, ROW, COLUMN = (512, 256), (256,), (512, 1)
         # The first Stream of each converts a tensor of the result's size.
         (lambda x: singe_ops.logsumexp(x, 1), [X], ["Stream", "Stream"]),
         (lambda x: singe_ops.vector_norm(x, 2, 1), [X], ["Stream", "Stream"]),
-        (lambda x: singe_ops.amax(x, 1), [X], ["Stream", "Reduce", "Stream"]),
+        # Ties are counted as the gradient is written, if they lie along one dim.
+        (lambda x: singe_ops.amax(x, 1), [X], ["Row"]),
+        (lambda x: singe_ops.amin(x, 0), [X], ["Row"]),
+        (singe_ops.amax, [X], ["Reduce", "Stream"]),
     ],
 )
 def test_launches(function, shapes, families):
@@ -152,6 +156,21 @@ def test_a_reductions_result_serves_its_gradient_unless_overwritten(
     # Near 100, a result rounded to bfloat16 would be off by up to a quarter.
     x = (torch.randn(9, 40) + 100).to(dtype)
     assert_gradients(function, lambda x: getattr(torch, name)(x, 1), [x], device)
+
+
+@pytest.mark.sanitize
+@on_kernels
+@pytest.mark.parametrize("name", ["amax", "prod"])
+@pytest.mark.parametrize(
+    ("shape", "dim"),
+    [((37, 200), 1), ((3, 200, 40), 1), ((5, 7, 333), -3), ((33000, 2), 0)],
+    ids=["last", "middle", "first", "too_long_to_hold"],
+)
+def test_ties_and_zeros_are_counted_along_any_dim(name, shape, dim, device):
+    x = torch.randint(0, 2, shape) * 2.0 - 1
+    x[torch.rand(shape) < 1 / shape[dim]] = 0
+    ours, reference = (functools.partial(getattr(m, name), dim=dim) for m in (singe_ops, torch))
+    assert_gradients(ours, reference, [x], device)
 
 
 def test_a_reduction_for_training_still_names_itself():

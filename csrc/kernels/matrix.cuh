@@ -6,6 +6,9 @@
 
 namespace singe {
 
+// The side that packs run along.
+enum Along { kReduced, kKept };
+
 struct Cell {
   Index packed, other;
   SINGE_FN Cell operator+(u32 lanes) const { return {packed + lanes, other}; }

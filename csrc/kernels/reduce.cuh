@@ -13,8 +13,6 @@
 
 namespace singe {
 
-enum Along { kReduced, kKept };
-
 struct alignas(8) ReduceShape {
   Index kept_slots, reduced_slots;  // a slot is a pack on the packed side, an element on the other
   Index row_length;                 // packs do not cross rows of the packed side

@@ -1,20 +1,23 @@
 // The row strategy, for programs that reduce a row and then use the result: norms and softmax.
 // Some threads hold a whole row in registers, so it is read once however many steps there are.
 //
+// Where an operand's rows lie side by side in memory, so do the threads that hold them. If the
+// outputs' rows do, packs run across rows as well, with one element of each.
+//
 // It can also sum a value over all rows, as the gradient of a weight needs. A team then takes many
 // rows in turn, and leaves its own sums for a reduction to finish.
 #pragma once
 
-#include "combiners.cuh"
 #include "matrix.cuh"
 #include "operand.cuh"
+#include "team.cuh"
 
 namespace singe {
 
 struct alignas(8) RowShape {
-  Index rows, slots_per_row;
-  u32 lane_bits;  // log2 of the threads that share a row
-  u32 teams;      // that take the rows in turn, if an output is summed
+  Index rows, slots_per_row;  // the one on the packed side counts packs
+  u32 lane_bits;              // log2 of the threads that share a row
+  u32 teams;                  // that take the rows in turn, if an output is summed
 };
 
 template <int kSlot, class Sum>
@@ -31,60 +34,24 @@ constexpr bool kIsSummed = false;
 template <int kSlot, class T>
 constexpr bool kIsSummed<Summed<kSlot, T>> = true;
 
-// The threads of one row, as a program sees them.
-template <int kWidth, int kUnroll>
-struct Team {
-  static constexpr int kLanes = kWidth * kUnroll;
+template <class In>
+constexpr u32 kSlotBit = 0;
+template <int kSlot, class Layout, Access kAccess, int kWidth>
+constexpr u32 kSlotBit<Input<kSlot, Layout, kAccess, kWidth>> = kSlot < 31 ? 1u << kSlot % 31 : 0;
 
-  u32 size;
-  u32 first_cell;       // alternates from row to row, as a warp may still be reading the last one's
-  bool holds[kUnroll];  // whether a pack lies inside the row
-
-  // Each reduction of a program has its own `kStep`, and so its own cells in shared memory.
-  template <int kStep, class Rule, class Values>
-  SINGE_FN auto reduce(const Values& values) const {
-    using T = typename Rule::Value;
-    T total = Rule::neutral();
-#pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
-      Lanes<T, kWidth> pack;
-#pragma unroll
-      for (int k = 0; k < kWidth; ++k) pack.lane[k] = values[u * kWidth + k];
-      if (holds[u]) total = Rule::combine(total, combine_tree<Rule, 0, kWidth>(pack));
-    }
-    total = across_lanes<Rule>(total, size);
-    if (size <= kWarpSize) return total;
-
-    const u32 warp = thread_index() / kWarpSize, warps = size / kWarpSize;
-    const auto cell = [&](u32 of_warp) {
-      return (first_cell + kStep * kWarpSize + of_warp) * sizeof(f64);
-    };
-    if (thread_index() % kWarpSize == 0) write_shared(cell(warp), total);
-    sync_block();
-    const u32 teammate = (warp & -warps) + (thread_index() & (warps - 1));
-    return across_lanes<Rule>(read_shared<T>(cell(teammate)), warps);
-  }
-
- private:
-  // A butterfly, which leaves the same bits in every lane.
-  template <class Rule, class T>
-  static SINGE_FN T across_lanes(T value, u32 lanes) {
-#pragma unroll
-    for (u32 mask = 1; mask < kWarpSize; mask *= 2) {
-      const T other = exchange(value, mask);
-      if (mask < lanes) value = Rule::combine(value, other);
-    }
-    return value;
-  }
-};
-
-template <class Program, int kWidth, int kUnroll, class Inputs, class Outputs>
+// `kSteady` has the bit of each input that stands still along a row. Those are loaded once, and
+// then the compiler also computes once what depends on them alone.
+template <class Program, Along kAlong, int kWidth, int kUnroll, int kSpacing, u32 kSteady,
+          class Inputs, class Outputs>
 struct Row;
 
-template <class Program, int kWidth, int kUnroll, class... In, class... Out>
-struct Row<Program, kWidth, kUnroll, List<In...>, List<Out...>> : RowShape, In..., Out... {
+template <class Program, Along kAlong, int kWidth, int kUnroll, int kSpacing, u32 kSteady,
+          class... In, class... Out>
+struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kSteady, List<In...>, List<Out...>>
+    : RowShape, In..., Out... {
   static constexpr int kLanes = kWidth * kUnroll;
 
+  using RowTeam = Team<kWidth, kUnroll, kAlong == kKept ? kWidth : 1, kSpacing>;
   struct Fetched : In::Fetched... {};
   struct Held {
     Fetched packs[kUnroll];
@@ -92,8 +59,9 @@ struct Row<Program, kWidth, kUnroll, List<In...>, List<Out...>> : RowShape, In..
   struct Written : Out::template Result<kLanes>... {};
 
   SINGE_FN void run() const {
-    const Index team =
-        Index(block_index()) * (kThreads >> lane_bits) + (thread_index() >> lane_bits);
+    const Index team = Index(block_index()) * (kThreads >> lane_bits) +
+                       (thread_index() / kSpacing >> lane_bits) * kSpacing +
+                       thread_index() % kSpacing;
     Written sums = {};
     wait_for_previous_kernel();
     if constexpr ((kIsSummed<Out> || ...)) {
@@ -105,7 +73,7 @@ struct Row<Program, kWidth, kUnroll, List<In...>, List<Out...>> : RowShape, In..
         const Held held = next;
         next = fetch(row + teams);
         process(row, held, first_cell, sums);
-        first_cell ^= Program::kRowSteps * kWarpSize;
+        first_cell ^= Program::kRowSteps * RowTeam::kCellsPerRow;
       }
       if (team < teams) (write_sums<Out>(team, sums), ...);
     } else {
@@ -115,23 +83,34 @@ struct Row<Program, kWidth, kUnroll, List<In...>, List<Out...>> : RowShape, In..
 
  private:
   SINGE_FN Index slot_of(int u) const {
-    return (thread_index() & ((1u << lane_bits) - 1)) + (Index(u) << lane_bits);
+    return (thread_index() / kSpacing & ((1u << lane_bits) - 1)) + (Index(u) << lane_bits);
   }
 
   SINGE_FN bool holds(Index row, int u) const { return row < rows && slot_of(u) < slots_per_row; }
+
+  SINGE_FN Cell cell_of(Index row, int u) const {
+    return kAlong == kKept ? Cell{row * kWidth, slot_of(u)} : Cell{slot_of(u) * kWidth, row};
+  }
+
+  // Which of a thread's packs of an input stands for pack `u`.
+  template <class One>
+  static SINGE_FN int source_of(int u) {
+    return kSteady & kSlotBit<One> ? 0 : u;
+  }
 
   SINGE_FN Held fetch(Index row) const {
     Held held = {};
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      const Cell cell = {slot_of(u) * kWidth, row};
-      if (holds(row, u)) (In::template fetch<false>(cell, kWidth, held.packs[u]), ...);
+      if (!holds(row, u)) continue;
+      const Cell cell = cell_of(row, u);
+      (void(source_of<In>(u) == u && In::template fetch<false>(cell, kWidth, held.packs[u])), ...);
     }
     return held;
   }
 
   SINGE_FN void process(Index row, const Held& held, u32 first_cell, Written& sums) const {
-    Team<kWidth, kUnroll> team = {1u << lane_bits, first_cell};
+    RowTeam team = {u32(kSpacing) << lane_bits, first_cell};
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) team.holds[u] = holds(row, u);
     Written written;
@@ -148,7 +127,7 @@ struct Row<Program, kWidth, kUnroll, List<In...>, List<Out...>> : RowShape, In..
     Lanes<decltype(One::resolve(fetched[0])[0]), kLanes> lanes;
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      const auto pack = One::resolve(fetched[u]);
+      const auto pack = One::resolve(fetched[source_of<One>(u)]);
 #pragma unroll
       for (int k = 0; k < kWidth; ++k) lanes.lane[u * kWidth + k] = pack[k];
     }
@@ -163,7 +142,7 @@ struct Row<Program, kWidth, kUnroll, List<In...>, List<Out...>> : RowShape, In..
       pack.lane[k] = static_cast<const All&>(written)[u * kWidth + k];
       if constexpr (kIsSummed<One>) static_cast<All&>(sums).lane[u * kWidth + k] += pack[k];
     }
-    if constexpr (!kIsSummed<One>) One::write(Cell{slot_of(u) * kWidth, row}, pack);
+    if constexpr (!kIsSummed<One>) One::write(cell_of(row, u), pack);
   }
 
   template <class One>

@@ -3,6 +3,7 @@
 #include "ops/backend.h"
 #include "ops/dtypes.h"
 #include "ops/portable.h"
+#include "plan/planner.h"
 #include "program/functions.h"
 #include "program/rows.h"
 
@@ -44,11 +45,6 @@ void describe_reduction(Problem& problem, const Reducing& reducing) {
       strides[d] = packed[next++];
     }
   }
-}
-
-bool holds_rows(const Program& program, c10::SymIntArrayRef sizes) {
-  return !program.reduces() && !sizes.empty() && sizes.back() <= kLongestRow &&
-         program.row_steps <= kMostRowSteps;
 }
 
 // Where no kernel can hold a row, each of its reductions gets a pass of its own.
@@ -160,8 +156,11 @@ Problem describe(const Application& application, c10::IntArrayRef sizes,
   for (size_t o = 0; o < outputs.size(); ++o) {
     problem.operands.push_back(operand_of(outputs[o], program.outputs[o].dtype, sizes.size()));
   }
-  if (program.reduces()) describe_reduction(problem, application.reducing);
-  if (program.row_steps > 0) problem.dims[0].role = Role::kRow;
+  if (program.reduces()) {
+    describe_reduction(problem, application.reducing);
+  } else if (program.row_steps > 0 && !sizes.empty()) {
+    problem.dims[0].role = Role::kRow;
+  }
   return problem;
 }
 
@@ -177,10 +176,11 @@ void evaluate(const Application& application, c10::SymIntArrayRef sizes,
   const c10::Device device = outputs[0].device();
   if (Backend* backend = backend_for(device)) {
     if (outputs[0].numel() == 0) return;
-    if (application.program->row_steps > 0 && !holds_rows(*application.program, sizes)) {
+    Problem problem = describe(application, c10::asIntArrayRefUnchecked(sizes), outputs);
+    if (application.program->row_steps > 0 && !suits_row_strategy(problem)) {
       return evaluate_in_passes(application, sizes, outputs);
     }
-    backend->solve(describe(application, c10::asIntArrayRefUnchecked(sizes), outputs), device);
+    backend->solve(std::move(problem), device);
   } else if (!device.is_meta()) {
     evaluate_portably(application, sizes, outputs);
   }

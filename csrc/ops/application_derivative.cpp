@@ -66,16 +66,25 @@ class Linearization {
       if (active.empty()) continue;
       const size_t own = tensor_count_ + group.outputs[0];
       const bool has_result = own < saved.size() && saved[own].defined();
-      std::vector<IValue> arguments = arguments_of(
-          part, group.sizes, saved, has_result ? with_kept_dims(saved[own], group) : Tensor());
+      const std::optional<int> row = row_dim(part, group, saved);
+      std::vector<IValue> arguments =
+          arguments_of(part, group.sizes, saved,
+                       has_result ? with_kept_dims(saved[own], group) : Tensor(), row.has_value());
       for (const int output : group.outputs) {
         const Tensor& gradient = gradients[output];
         arguments.push_back(
             group.reduces ? with_kept_dims(gradient, group).expand_symint(group.sizes) : gradient);
       }
+      const auto turned = [&](const Tensor& tensor) {
+        return row && *row + 1 < tensor.dim() ? tensor.transpose(*row, -1) : tensor;
+      };
+      for (IValue& argument : arguments) {
+        if (row && argument.isTensor()) argument = turned(argument.toTensor());
+      }
 
       for (const Batch& batch : batches_of(active, part, group.sizes)) {
-        const auto& [computed, places] = pullback(*part.program, batch.dense, batch.summed);
+        const auto& [computed, places] =
+            pullback(*part.program, batch.dense, batch.summed, row.has_value());
         const Tensors outputs =
             computed ? call_program(*computed, arguments, batch.dims) : Tensors();
         for (size_t index = 0; index < places.size(); ++index) {
@@ -84,7 +93,7 @@ class Linearization {
               part.sources[index < dense ? batch.dense[index] : batch.summed[index - dense]];
           Tensor gradient = place < arguments.size() ? arguments[place].toTensor()
                                                      : outputs[place - arguments.size()];
-          if (index >= dense) gradient = gradient.view_symint(input_sizes_[input]);
+          gradient = index < dense ? turned(gradient) : gradient.view_symint(input_sizes_[input]);
           Tensor& total = results[tensor_index_[input]];
           total = total.defined() ? call_op("add", {total, gradient, 1})[0] : gradient;
         }
@@ -158,10 +167,32 @@ class Linearization {
     return groups;
   }
 
+  // The dim of a reduction whose gradient can sum its statistics as it goes, with that dim as the
+  // rows. A tensor subclass keeps the separate sums, which it can take of a sharded dim.
+  std::optional<int> row_dim(const Subprogram& part, const Group& group,
+                             const Tensors& inputs) const {
+    const auto turns_with_the_rest = [&](int source) {
+      if (tensor_index_[source] < 0) return program_.inputs[source].kind == Kind::number;
+      const Tensor& input = inputs[tensor_index_[source]];
+      return input.defined() && !input.key_set().has(c10::DispatchKey::Python) &&
+             same_sizes(input_sizes_[source], group.sizes);
+    };
+    const int rank = group.sizes.size();
+    if (rank == 0 || part.program->row_steps > 0 ||
+        std::ranges::none_of(statistics_of(*part.program), is_sum) ||
+        !std::ranges::all_of(part.sources, turns_with_the_rest)) {
+      return std::nullopt;
+    }
+    if (!reducing_.dims) return rank == 1 ? std::optional(0) : std::nullopt;
+    if (reducing_.dims->size() != 1) return std::nullopt;
+    return wrap_dim(reducing_.dims->front(), rank, "dim");
+  }
+
   // The arguments that program/derivative.h lists, up to the seeds. A `result`, if there is one,
   // is the first statistic.
   std::vector<IValue> arguments_of(const Subprogram& part, const Sizes& sizes,
-                                   const Tensors& inputs, Tensor result = {}) const {
+                                   const Tensors& inputs, Tensor result = {},
+                                   bool by_rows = false) const {
     std::vector<IValue> arguments;
     for (const int source : part.sources) {
       arguments.push_back(tensor_index_[source] < 0 ? numbers_[source]
@@ -174,12 +205,13 @@ class Linearization {
     }
     arguments.push_back(count);
     for (const Subprogram& statistic : statistics_of(*part.program)) {
-      const Tensor known = std::exchange(result, {});
-      const ScalarType dtype = scalar_type_of(statistic.program->outputs[0].dtype);
-      arguments.push_back(!known.defined()
-                              ? call_program(statistic, arguments, {reducing_.dims, true})[0]
-                          : known.scalar_type() == dtype ? known
-                                                         : call_op("cast", {known, dtype})[0]);
+      if (result.defined()) {
+        arguments.push_back(std::exchange(result, {}));
+      } else if (by_rows && is_sum(statistic)) {
+        arguments.emplace_back();
+      } else {
+        arguments.push_back(call_program(statistic, arguments, {reducing_.dims, true})[0]);
+      }
     }
     return arguments;
   }

@@ -10,6 +10,9 @@ namespace singe {
 // A pure function of sizes, strides, alignments and dtypes.
 void plan(Problem& problem, const Target& target, std::vector<Launch>& launches);
 
+// Whether a kernel can hold the rows of `problem`, and would beat a pass for each row reduction.
+bool suits_row_strategy(const Problem& problem);
+
 // The `extent` that suits a summed output.
 int64_t summing_teams(int64_t rows, int64_t length, const Target& target);
 

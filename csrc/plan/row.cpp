@@ -8,8 +8,9 @@
 namespace singe {
 namespace {
 
-constexpr int kMaxLanes = 32;      // the elements that a thread can hold, in float32 registers
-constexpr int kPacksInFlight = 2;  // one was 3 to 6% slower on an H100, and four no faster
+constexpr int kMaxLanes = 32;       // the elements that a thread can hold, in float32 registers
+constexpr int kGatheredLanes = 24;  // the same, if each is loaded by itself
+constexpr int kPacksInFlight = 2;   // one was 3 to 6% slower on an H100, and four no faster
 constexpr int kMaxThreads = 1024;
 static_assert(kMaxLanes * kMaxThreads == kLongestRow);
 
@@ -18,16 +19,110 @@ constexpr int kSummingLanes = 16;
 constexpr int kSummingThreads = 512;  // on a multiprocessor
 static_assert(kSummingLanes * kSummingThreads == kLongestSummedRow);
 
-int threads_for(int64_t slots, int slots_each) {
-  return std::min<uint64_t>(std::bit_ceil(uint64_t(divide_up(slots, slots_each))), kMaxThreads);
+// Rows that are written side by side get a line, or half of one where a line would take a block
+// larger than this: it leaves memory idle while it computes. One sector was 10 to 15% slower.
+constexpr int kSideBySideThreads = 256;
+// A smaller problem lives in L2, and waits for more launches longer than for scattered elements.
+constexpr int64_t kSmallestInPasses = 1 << 21;
+
+int threads_for(int64_t slots, int slots_each, int most = kMaxThreads) {
+  return std::min<uint64_t>(std::bit_ceil(uint64_t(divide_up(slots, slots_each))), most);
 }
 
 bool is_summed(const Operand& output) { return output.layout == Layout::kSummed; }
 
+// Whether an element is nearer to one of another row than to the next of its own.
+bool lies_across(const Problem& problem, const Operand& operand) {
+  const Dims& strides = operand.view.strides;
+  for (int dim = 1; operand.moves_packs() && dim < problem.rank(); ++dim) {
+    if (problem.dims[dim].size > 1 && strides[dim] > 0 && strides[dim] < strides[0]) return true;
+  }
+  return false;
+}
+
+// The first operand that lies across rows, and is too large to leave to the caches.
+const Operand* find_crossing(const Problem& problem) {
+  const auto found = std::ranges::find_if(problem.operands, [&](const Operand& operand) {
+    return lies_across(problem, operand) &&
+           footprint(problem, operand) * 4 >= problem.elements() * size_of(operand.dtype);
+  });
+  return found == problem.operands.end() ? nullptr : &*found;
+}
+
+// How many rows of such an operand may share `bytes` of memory.
+int64_t rows_within(int bytes, const Operand& crossing) {
+  return std::min<int64_t>(bytes / size_of(crossing.dtype), crossing.view.strides[0]);
+}
+
 // An output that stands still along the row takes one value of each.
-bool fills_rows(const Operand& output) { return !is_summed(output) && output.view.strides[0] != 0; }
+bool fills_rows(const Problem& problem, const Operand& output) {
+  return !is_summed(output) && output.view.strides[problem.dim_with(Role::kRow)] != 0;
+}
+
+// The widest pack along the first dim that is whole, and aligned in every output.
+int aligned_width(const Problem& problem, int width) {
+  while (problem.dims[0].size % width != 0) width /= 2;
+  for (const Operand& output : problem.outputs()) {
+    if (!fills_rows(problem, output)) continue;
+    while (width > 1 && !runs_of(problem, output).aligned(width)) width /= 2;
+  }
+  return width;
+}
+
+// The shared memory of kernels/team.cuh, for so many rows side by side.
+int cell_bytes(const Program& program, int rows) {
+  return program.row_steps * rows * kWarpSize * sizeof(double);
+}
+
+// Where they are only read so, more than a pack's worth would leave a warp too little of each row
+// to write.
+int rows_side_by_side(const Problem& problem, const Operand& crossing, bool written,
+                      const Target& target) {
+  const int64_t length = problem.dims[0].size;
+  const int64_t share = std::min(kLongestRow, problem.elements() / target.multiprocessors);
+  const int64_t wanted =
+      written ? std::clamp(kSideBySideThreads * kMaxLanes / length,
+                           rows_within(kLineBytes / 2, crossing), rows_within(kLineBytes, crossing))
+              : rows_within(kPackBytes, crossing);
+  int rows = std::bit_floor(uint64_t(wanted));
+  while (rows > 1 &&
+         (rows * length > share || cell_bytes(*problem.program, rows) > kMaxSharedBytes))
+    rows /= 2;
+  return rows;
+}
+
+int steady_inputs(const Problem& problem) {
+  int bits = 0;
+  for (int slot = 0; slot < std::min<int>(problem.inputs().size(), 31); ++slot) {
+    const Operand& input = problem.operands[slot];
+    if (input.moves_packs() && input.view.strides[problem.dim_with(Role::kRow)] == 0)
+      bits |= 1 << slot;
+  }
+  return bits;
+}
+
+void add_operands(Launch& launch, const Problem& problem, int packed_rank, const Target& target) {
+  std::vector<Access> inputs, outputs;
+  for (const Operand& input : problem.inputs()) {
+    const Access access = access_for(input, runs_of(problem, input), launch.width, true);
+    inputs.push_back(with_caching(access, problem, input, target));
+  }
+  for (const Operand& output : problem.outputs()) {
+    outputs.push_back(fills_rows(problem, output) ? Access::kAligned : Access::kBroadcast);
+  }
+  add_inputs(launch, problem, inputs, packed_rank);
+  launch.spell(", ");
+  add_outputs(launch, problem, outputs, packed_rank);
+}
 
 }  // namespace
+
+bool suits_row_strategy(const Problem& problem) {
+  if (problem.dim_with(Role::kRow) < 0 || problem.program->row_steps > kMostRowSteps) return false;
+  const Operand* crossing =
+      problem.elements() < kSmallestInPasses ? nullptr : find_crossing(problem);
+  return (crossing ? rows_within(kPackBytes, *crossing) : 1) * problem.dims[0].size <= kLongestRow;
+}
 
 int64_t summing_teams(int64_t rows, int64_t length, const Target& target) {
   const int64_t resident =
@@ -36,57 +131,57 @@ int64_t summing_teams(int64_t rows, int64_t length, const Target& target) {
 }
 
 Launch plan_row(Problem& problem, const Target& target) {
-  // Rows follow the output's order, but the row itself stays first whatever its stride.
-  View order = problem.outputs()[0].view;
+  // The row stays first, whatever its stride.
+  const Operand* crossing = find_crossing(problem);
+  View order = (crossing ? *crossing : problem.outputs()[0]).view;
   order.strides[0] = 1;
   simplify(problem, order);
   Launch launch("row", *problem.program, needs_wide_index(problem));
-  const int64_t length = problem.dims[0].size, rows = problem.elements() / length;
+  const int64_t length = problem.dims[0].size;
   const auto summed = std::ranges::find_if(problem.outputs(), is_summed);
   const bool sums = summed != problem.outputs().end();
-  const int64_t teams = sums ? summed->view.extent : rows;
 
-  int width = widest_pack(*problem.program, problem.operands);
-  const int widest = width;
-  while (length % width != 0) width /= 2;
-  for (const Operand& output : problem.outputs()) {
-    while (fills_rows(output) && width > 1 && !runs_of(problem, output).aligned(width)) width /= 2;
-  }
+  const bool across = std::ranges::all_of(
+      problem.outputs(), [&](const Operand& output) { return lies_across(problem, output); });
+  const int side_by_side = crossing ? rows_side_by_side(problem, *crossing, across, target) : 1;
+  if (across) reorder(problem, order_by(problem.rank(), [](int dim) { return dim == 0; }));
+  const int widest = widest_pack(*problem.program, problem.operands);
+  int width = aligned_width(problem, across ? std::min(widest, side_by_side) : widest);
   // A small problem waits on latency, so it takes all the threads it can use. It also has only two
   // widths, so that a growing row compiles few kernels.
   const bool small = !sums && problem.elements() < int64_t(target.multiprocessors) * 1024 * widest;
   if (small && width < widest) width = 1;
-  const int64_t slots = length / width;
-  const int held = sums ? kSummingLanes : std::min(kPacksInFlight * widest, kMaxLanes);
-  const int lanes = threads_for(slots, small ? 1 : held / width);
+
+  const int rows_of_pack = across ? width : 1;
+  const int spacing = std::min(side_by_side / rows_of_pack, kWarpSize);
+  const int64_t slots = length * rows_of_pack / width;
+  const int64_t rows = problem.elements() / (slots * width);
+  const int64_t teams = sums ? summed->view.extent : rows;
+  const int held = sums               ? kSummingLanes
+                   : across           ? kMaxLanes
+                   : side_by_side > 1 ? kGatheredLanes
+                                      : std::min(kPacksInFlight * widest, kMaxLanes);
+  // Every thread merges each row of its packs, so for wide ones fewer threads hold more each.
+  const int most_threads = rows_of_pack >= 8 && !small ? kMaxThreads / 2 : kMaxThreads;
+  const int lanes = threads_for(slots, small ? 1 : held / width, most_threads / spacing);
   const int needed = divide_up(slots, lanes),
             unroll = small ? std::bit_ceil(unsigned(needed)) : needed;
 
-  launch.threads = std::max(lanes, small ? 256 : 128);
+  launch.threads = std::max(lanes * spacing, small ? 256 : 128);
   launch.blocks = divide_up(teams, launch.threads / lanes);
   launch.width = width;
   launch.accumulates = true;
   launch.pack_bytes = width * largest_element(problem.operands);
   if (sums) launch.resident_blocks = kSummingThreads / launch.threads;
-  if (lanes > kWarpSize)
-    launch.shared_bytes = (1 + sums) * problem.program->row_steps * kWarpSize * sizeof(double);
+  if (lanes * spacing > kWarpSize)
+    launch.shared_bytes = (1 + sums) * cell_bytes(*problem.program, rows_of_pack * spacing);
   launch.put_index(rows);
   launch.put_index(slots);
   launch.put_index(std::countr_zero(unsigned(lanes)), true);
   launch.put_index(sums ? teams : 0, true);
-
-  std::vector<Access> inputs, outputs;
-  for (const Operand& input : problem.inputs()) {
-    const Access access = access_for(input, runs_of(problem, input), width, true);
-    inputs.push_back(with_caching(access, problem, input, target));
-  }
-  for (const Operand& output : problem.outputs()) {
-    outputs.push_back(fills_rows(output) ? Access::kAligned : Access::kBroadcast);
-  }
-  launch.spell("Row<Program, ", width, ", ", unroll, ", ");
-  add_inputs(launch, problem, inputs, 1);
-  launch.spell(", ");
-  add_outputs(launch, problem, outputs, 1);
+  launch.spell("Row<Program, ", across ? "kKept, " : "kReduced, ", width, ", ", unroll, ", ",
+               spacing, ", ", steady_inputs(problem), ", ");
+  add_operands(launch, problem, across ? problem.rank() - 1 : 1, target);
   launch.spell(">");
   return launch;
 }

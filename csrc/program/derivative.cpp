@@ -12,6 +12,13 @@ namespace {
 
 using Flow = std::vector<std::optional<Value>>;  // a gradient or a tangent for each node
 
+// Whether a node only widens a value of `dtype`.
+bool is_stored_in(const Program& program, NodeId id, DType dtype) {
+  const Node& node = program.nodes[id];
+  return node.op == Op::cast && node.dtype == computed(dtype) &&
+         program.nodes[node.args[0]].dtype == dtype;
+}
+
 // A new program that starts as a copy of another, with the arguments that derivative.h lists.
 class Derivation {
  public:
@@ -26,9 +33,23 @@ class Derivation {
     return next_statistic(output, values_[output.node], statistics_);
   }
 
-  void read_statistics(size_t count) {
+  void read_statistics(size_t count, bool by_rows = false) {
     const DType dtype = values_[program_.outputs[0].node].dtype;
-    while (statistics_.size() < count) statistics_.push_back(builder.input({dtype, Kind::tensor}));
+    while (statistics_.size() < count) {
+      const Statistic statistic = *missing_statistic();
+      const Value given = builder.input({stored_dtype(statistic), Kind::tensor});
+      statistics_.push_back(by_rows && statistic.combiner == Combiner::sum
+                                ? apply(Op::row_sum, statistic.value)
+                                : builder.cast(given, dtype));
+    }
+  }
+
+  // An extreme of halves is a half, so the program's own result can serve as it is.
+  DType stored_dtype(const Statistic& statistic) const {
+    const ProgramOutput& output = program_.outputs[0];
+    const bool picks = statistic.combiner == Combiner::amax || statistic.combiner == Combiner::amin;
+    return picks && is_stored_in(program_, output.node, output.dtype) ? output.dtype
+                                                                      : statistic.value.dtype;
   }
 
   // Gradients and tangents stay in the computing type until they are stored.
@@ -80,13 +101,6 @@ bool carries_gradient(const Program& program, const ProgramOutput& output) {
          carries_gradient(program, output.node);
 }
 
-// Whether a node only widens a value of `dtype`.
-bool is_stored_in(const Program& program, NodeId id, DType dtype) {
-  const Node& node = program.nodes[id];
-  return node.op == Op::cast && node.dtype == computed(dtype) &&
-         program.nodes[node.args[0]].dtype == dtype;
-}
-
 NodeId node_of_input(const Program& program, int input) {
   const auto reads_it = [&](const Node& node) {
     return node.op == Op::input && node.payload == input;
@@ -110,8 +124,8 @@ std::vector<bool> find_row_values(const Program& program) {
 }
 
 // What elements send to a row's value is summed at once, so that its own rules run once a row.
-Flow gradients(const Program& program, Derivation& derivation) {
-  derivation.read_statistics(statistics_of(program).size());
+Flow gradients(const Program& program, Derivation& derivation, bool by_rows = false) {
+  derivation.read_statistics(statistics_of(program).size(), by_rows);
   const std::vector<bool> is_row_value = find_row_values(program);
   Flow flow(program.nodes.size()), unsummed(program.nodes.size());
   const auto send = [&](NodeId to, Value term, bool from_elements) {
@@ -146,7 +160,8 @@ const std::vector<Subprogram>& statistics_of(const Program& program) {
       derivation.read_statistics(statistics.size());
       const std::optional<Statistic> next = derivation.missing_statistic();
       if (!next) break;
-      derivation.builder.reduce(next->combiner, next->value, next->value.dtype, next->order);
+      derivation.builder.reduce(next->combiner, next->value, derivation.stored_dtype(*next),
+                                next->order);
       statistics.push_back(derivation.finish());
     }
     return statistics;
@@ -154,11 +169,10 @@ const std::vector<Subprogram>& statistics_of(const Program& program) {
 }
 
 bool result_is_statistic(const Program& program) {
-  const ProgramOutput& output = program.outputs[0];
-  if (statistics_of(program).empty() || output.combiner == Combiner::prod) return false;
-  const Node& value = program.nodes[output.node];
-  const bool picks = output.combiner == Combiner::amax || output.combiner == Combiner::amin;
-  return output.dtype == value.dtype || (picks && is_stored_in(program, output.node, output.dtype));
+  const std::vector<Subprogram>& statistics = statistics_of(program);
+  if (statistics.empty()) return false;
+  const ProgramOutput &result = program.outputs[0], &first = statistics[0].program->outputs[0];
+  return first.combiner == result.combiner && first.dtype == result.dtype;
 }
 
 const std::vector<int>& differentiable_inputs(const Program& program) {
@@ -177,12 +191,12 @@ const std::vector<int>& differentiable_inputs(const Program& program) {
 }
 
 const Pullback& pullback(const Program& program, const std::vector<int>& dense,
-                         const std::vector<int>& summed) {
+                         const std::vector<int>& summed, bool by_rows) {
   using Indices = std::vector<int>;
-  static auto& memo = *new Memo<std::tuple<const Program*, Indices, Indices>, Pullback>;
-  return memo.get(std::tuple(&program, dense, summed), [&] {
+  static auto& memo = *new Memo<std::tuple<const Program*, Indices, Indices, bool>, Pullback>;
+  return memo.get(std::tuple(&program, dense, summed, by_rows), [&] {
     Derivation derivation(program);
-    const Flow flow = gradients(program, derivation);
+    const Flow flow = gradients(program, derivation, by_rows);
     Builder& builder = derivation.builder;
     const int arguments = derivation.first_seed() + program.outputs.size();
 

@@ -15,7 +15,11 @@ namespace singe {
 // before it.
 const std::vector<Subprogram>& statistics_of(const Program& program);
 
-// Whether the first of them is the program's own result, with nothing lost in its dtype.
+inline bool is_sum(const Subprogram& statistic) {
+  return statistic.program->outputs[0].combiner == Combiner::sum;
+}
+
+// Whether the first statistic is the program's own result, with nothing lost in its dtype.
 bool result_is_statistic(const Program& program);
 
 // The inputs that a gradient of one of the outputs reaches.
@@ -30,8 +34,11 @@ struct Pullback {
 
 // From a gradient for each output, the gradients of the `dense` inputs and then of the `summed`.
 // Each of those ends in a sum, for an input that was broadcast.
+//
+// `by_rows` is for a reduction over the last dim. The statistics that are sums are then row
+// reductions of the pullback itself, which leaves those arguments unread.
 const Pullback& pullback(const Program& program, const std::vector<int>& dense,
-                         const std::vector<int>& summed);
+                         const std::vector<int>& summed, bool by_rows = false);
 
 // From a tangent for each of the `moving` inputs, the tangent of the only output.
 const Subprogram& pushforward(const Program& program, const std::vector<int>& moving);

@@ -50,8 +50,8 @@ class Writer {
     return code_.str();
   }
 
-  // A thread's lanes of a row in, and out. There is a loop over them between one row reduction and
-  // the next, and what is the same for the whole row stays outside the loops.
+  // A thread's lanes of its rows in, and out. Between one row reduction and the next there is a
+  // loop over the rows, for what is the same all along each, and then one over the lanes.
   std::string row_program() {
     by_rows_ = true;
     code_ << "struct Program {\n  static constexpr u32 kRowSteps = " << program_.row_steps
@@ -69,15 +69,20 @@ class Writer {
 
     const std::vector<int> stages = find_stages();
     for (int stage = 0, last = std::ranges::max(stages); stage <= last; ++stage) {
+      std::vector<NodeId> of_rows, of_lanes;
       for (NodeId id = 0; id < count_; ++id) {
         if (stages[id] != stage || estimated_[id]) continue;
-        varies_[id] ? void(code_ << "    " << type_of(id) << " v" << id << "[kLanes];\n")
-                    : define(id);
+        if (is_row_step(program_.nodes[id].op)) {
+          define_row_step(id);
+        } else {
+          code_ << "    " << type_of(id) << " v" << id
+                << (varies_[id] ? "[kLanes];\n" : "[Team::kRows];\n");
+          (varies_[id] ? of_lanes : of_rows).push_back(id);
+        }
       }
-      code_ << "#pragma unroll\n    for (int k = 0; k < kLanes; ++k) {\n";
-      for (NodeId id = 0; id < count_; ++id) {
-        if (stages[id] == stage && varies_[id]) define(id);
-      }
+      open_loop("Team::kRows", of_rows);
+      code_ << "    }\n";
+      open_loop("kLanes", of_lanes);
       for (size_t o = 0; stage == last && o < program_.outputs.size(); ++o) {
         code_ << "      out" << o << "[k] = " << name_of(program_.outputs[o].node) << ";\n";
       }
@@ -91,7 +96,11 @@ class Writer {
   std::string_view type_of(NodeId id) const { return traits(program_.nodes[id].dtype).device_type; }
 
   std::string name_of(NodeId id) const {
-    return std::string("v").append(std::to_string(id)).append(varies_[id] ? "[k]" : "");
+    return std::string("v")
+        .append(std::to_string(id))
+        .append(!by_rows_     ? ""
+                : varies_[id] ? "[k]"
+                              : "[k % Team::kRows]");
   }
 
   // For each node, the row reductions that must come before it, one after another.
@@ -108,13 +117,25 @@ class Writer {
     return stages;
   }
 
+  void open_loop(std::string_view count, const std::vector<NodeId>& nodes) {
+    code_ << "#pragma unroll\n    for (int k = 0; k < " << count << "; ++k) {\n";
+    for (const NodeId id : nodes) define(id);
+  }
+
+  void define_row_step(NodeId id) {
+    const Node& node = program_.nodes[id];
+    code_ << "    const auto v" << id << " = team.template reduce<" << steps_++
+          << (node.op == Op::row_sum ? ", Sum<" : ", Max<") << type_of(id)
+          << ">>([&](int k) { return " << name_of(node.args[0]) << "; });\n";
+  }
+
   void define(NodeId id) {
     if (estimated_[id]) return;
     const Node& node = program_.nodes[id];
-    varies_[id] ? code_ << "      " : code_ << "    const " << type_of(id) << " ";
+    by_rows_ ? code_ << "      " : code_ << "    const " << type_of(id) << " ";
     code_ << name_of(id) << " = ";
     if (node.op == Op::input) {
-      code_ << "in" << node.payload << (varies_[id] ? "[k]" : by_rows_ ? "[0]" : "");
+      code_ << "in" << node.payload << (by_rows_ ? "[k]" : "");
     } else if (node.op == Op::constant) {
       // By its bits, which is exact and needs no spelling for infinity or NaN.
       code_ << (node.dtype == DType::F64 ? "bit_cast<f64>" : type_of(id)) << "(0x" << std::hex
@@ -126,11 +147,6 @@ class Writer {
       write_arguments(function);
     } else if (node.op == Op::cast) {
       code_ << "convert<" << type_of(id) << ">(" << name_of(node.args[0]) << ")";
-    } else if (is_row_step(node.op)) {
-      code_ << "team.template reduce<" << steps_++ << (node.op == Op::row_sum ? ", Sum<" : ", Max<")
-            << type_of(id) << ">>(";
-      varies_[node.args[0]] ? code_ << "v" << node.args[0] << ")"
-                            : code_ << "Splat<" << type_of(id) << ">{v" << node.args[0] << "})";
     } else {
       code_ << "op::" << traits(node.op).name;
       write_arguments(node);

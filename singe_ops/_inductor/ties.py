@@ -19,7 +19,7 @@ _EXTREMES = (_ops.aten.amax.default, _ops.aten.amin.default)
 def calls_that_find_ties(call: fx.Node, definition: fx.Graph) -> list[fx.Node]:
     """If a result of `call` is a maximum or a minimum, the programs that compare with it."""
     results = definition.output_node().all_input_nodes
-    return _comparisons_with(call) if any(map(_is_extreme, results)) else []
+    return list(filter(_tests_equality, readers_of(call))) if any(map(_is_extreme, results)) else []
 
 
 def _is_extreme(node: fx.Node) -> bool:
@@ -29,15 +29,7 @@ def _is_extreme(node: fx.Node) -> bool:
     return node.target in _EXTREMES
 
 
-def _comparisons_with(node: fx.Node) -> list[fx.Node]:
-    found = []
-    for reader in readers_of(node):
-        if reader.target is _ops.singe.cast.default:
-            found += _comparisons_with(reader)
-        elif reader.target is _ops.singe.fused.default and _tests_equality(str(reader.args[0])):
-            found.append(reader)
-    return found
-
-
-def _tests_equality(program: str) -> bool:
-    return any(value.operation == "eq" for value in parse(program).values)
+def _tests_equality(call: fx.Node) -> bool:
+    return call.target is _ops.singe.fused.default and any(
+        value.operation == "eq" for value in parse(str(call.args[0])).values
+    )

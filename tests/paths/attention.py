@@ -4,7 +4,7 @@ import torch
 from torch import bfloat16, float32, float64, uint8
 
 from tests.paths.path import paths
-from tests.support.layouts import dense, gapped, misaligned, transposed
+from tests.support.layouts import dense, gapped, misaligned, ordered, transposed
 from tests.table import Sample
 from tests.table.attention import projected
 
@@ -13,11 +13,11 @@ def norm(rows, length, layout=dense):
     return lambda make, n: Sample(make((rows * n, length), layout), make((length,)))
 
 
-def softmax(rows, length, causal=False):
+def softmax(rows, length, causal=False, layout=dense):
     def sampler(make, n):
         mask = make.mask((length,))
         mask[0] = False
-        return Sample(make((n, rows, length)), mask, 0.5, causal)
+        return Sample(make((n, rows, length), layout), mask, 0.5, causal)
 
     return sampler
 
@@ -42,14 +42,67 @@ def append(size, indexed, layout=dense):
 
 PATHS = (
     *paths("row_short", r"Row<", "rms_norm", norm(999, 24), bfloat16),  # many rows to a warp
-    *paths("row_warp", r"Row<\w+, [2-8]", "rms_norm", norm(301, 128), bfloat16, float64),
-    *paths("row_block", r"Row<\w+, [2-8]", "rms_norm", norm(9, 4104), bfloat16, float32),
-    *paths("row_odd", r"Row<\w+, 1,", "rms_norm", norm(21, 1001), out=gapped),
+    *paths("row_warp", r"Row<\w+, kReduced, [2-8]", "rms_norm", norm(301, 128), bfloat16, float64),
+    *paths("row_block", r"Row<\w+, kReduced, [2-8]", "rms_norm", norm(9, 4104), bfloat16, float32),
+    *paths("row_odd", r"Row<\w+, kReduced, 1,", "rms_norm", norm(21, 1001), out=gapped),
     *paths("row_offset", r"Row<.*kWindow", "rms_norm", norm(21, 1000, misaligned), bfloat16),
-    *paths("row_strided", r"Row<.*kScattered", "rms_norm", norm(77, 200, transposed)),
+    *paths("row_strided", r"Row<.*kScattered", "rms_norm", norm(39, 200, transposed)),
+    *paths(
+        "row_across",
+        r"Row<\w+, kKept, [2-8]",
+        "rms_norm",
+        norm(72, 300, transposed),
+        bfloat16,
+        float64,
+        out=transposed,
+    ),
+    *paths(
+        "row_across_short",
+        r"Row<\w+, kKept, [2-8]",
+        "rms_norm",
+        norm(6000, 3, transposed),
+        out=transposed,
+    ),
+    *paths(
+        "row_across_odd",
+        r"Row<\w+, kKept, 1,",
+        "rms_norm",
+        norm(67, 1001, transposed),
+        bfloat16,
+        out=transposed,
+    ),
+    *paths(
+        "row_against_the_grain",
+        r"Reduce<.*Tile<",
+        "rms_norm",
+        norm(513, 4104, transposed),
+        bfloat16,
+    ),
+    *paths(
+        "row_side_by_side",
+        r"Row<\w+, kReduced, 8, 3, 8,",
+        "rms_norm",
+        norm(77, 760, transposed),
+        bfloat16,
+    ),
+    *paths(
+        "row_across_long",
+        r"Row<\w+, kKept, 8, 8,",
+        "rms_norm",
+        norm(72, 1021, transposed),
+        bfloat16,
+        out=transposed,
+    ),
     *paths("row_longest", r"Row<", "rms_norm", norm(1, 32768), bfloat16),
     *paths("row_in_passes", r"Reduce<.*Stream<", "rms_norm", norm(2, 32769), bfloat16),
     *paths("softmax_causal", r"Row<", "masked_softmax", softmax(61, 304, True), bfloat16, float32),
+    *paths(
+        "softmax_across",
+        r"Row<\w+, kKept, 4",
+        "masked_softmax",
+        softmax(100, 130, True, ordered(0, 2, 1)),
+        out=ordered(0, 2, 1),
+    ),
     *paths("softmax_block", r"Row<", "masked_softmax", softmax(5, 4099)),
     *paths("softmax_in_passes", r"Reduce<.*Stream<", "masked_softmax", softmax(2, 32769, True)),
     *paths(
