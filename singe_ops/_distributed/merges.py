@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import torch
 from torch import Tensor
@@ -40,16 +40,24 @@ class Reduction:
 
     @functools.cached_property
     def reduced(self) -> Mapping[Label, int]:
-        """The size of each reduced dim, in order."""
+        """The size of each reduced label, in order.
+
+        A dim of size 1 has none: every rank holds all of it, however other operands are sharded.
+        """
+        sizes = zip(labels_of(self.shape), self.shape, strict=True)
+        return {label: size for label, size in sizes if label is not None and label in self._named}
+
+    @functools.cached_property
+    def _named(self) -> Set[int]:
+        """`dims`, counted from the end."""
         rank = len(self.shape)
-        named = [label_of(dim, rank) for dim in (range(rank) if self.dims is None else self.dims)]
-        return {label: size for label, size in enumerate(self.shape, -rank) if label in named}
+        return {label_of(dim, rank) for dim in (range(rank) if self.dims is None else self.dims)}
 
     def result_labels(self) -> Labels:
         return [
-            None if dim in self.reduced else label
+            None if dim in self._named else label
             for dim, label in enumerate(labels_of(self.shape), -len(self.shape))
-            if self.keepdim or dim not in self.reduced
+            if self.keepdim or dim not in self._named
         ]
 
     def conditions(self) -> dict[Label, Condition]:

@@ -39,6 +39,20 @@ def test_each_output_has_its_own_placement(mesh):
     assert assert_gradients(results, leaves, expected, wholes) == [S0, S0, P]
 
 
+@pytest.mark.parametrize("reduction", [torch.sum, torch.mean, torch.prod, torch.logsumexp])
+@on_each_rank
+def test_a_dim_of_size_1_is_reduced_once_beside_a_sharded_one(mesh, reduction):
+    def function(x, column):
+        return x * column, reduction(column, 1)
+
+    x, column = torch.randn(4, 3), torch.randn(4, 1)
+    with communicating():
+        results = singe_ops.fuse(function)(spread(x, mesh, S1), spread(column, mesh, R))
+    assert [result.placements for result in results] == [(S1,), (R,)]
+    for result, wanted in zip(results, function(x, column), strict=True):
+        assert_whole(result, wanted)
+
+
 @on_each_rank
 def test_an_optimizer_step_updates_shards(mesh):
     def step(weight, momentum, gradient, rate):
