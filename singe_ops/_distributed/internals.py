@@ -30,7 +30,7 @@ def is_tracing() -> bool:
 
 
 @contextlib.contextmanager
-def unobserved() -> Iterator[None]:
+def untraced() -> Iterator[None]:
     """Hides ops, and arithmetic on symbolic sizes, from tracers and other dispatch modes."""
     with _disable_current_modes():
         yield

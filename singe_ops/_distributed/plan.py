@@ -48,7 +48,7 @@ def _key_of(argument: Any) -> Hashable:
     return "tensor" if isinstance(argument, Tensor) else (type(argument).__name__, argument)
 
 
-@internals.unobserved()
+@internals.untraced()
 def _make_plan(call: Call, operands: Sequence[Spec], destinations: Sequence[Spec]) -> Plan:
     mesh = operands[0].mesh
     if other := next((s.mesh for s in (*operands, *destinations) if s.mesh != mesh), None):
