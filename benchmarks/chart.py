@@ -52,9 +52,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         figure.savefig(options.picture, transparent=True, metadata={"Date": None, "Creator": None})
 
 
-def read_speeds(document: Mapping[str, Any]) -> Speeds:
+def read_speeds(document: object) -> Speeds:
     """Raises `ValueError` rather than leave a workload or a contender out."""
-    large = [each for each in document.get("workloads", []) if each.get("size") == "large"]
+    workloads = document.get("workloads", []) if isinstance(document, dict) else []
+    large = [each for each in workloads if each.get("size") == "large"]
     if not large:
         raise ValueError("it holds no large workload")
     speeds = {}

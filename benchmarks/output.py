@@ -64,7 +64,7 @@ def format_table(rows: Sequence[Mapping[str, str]]) -> str:
     )
 
 
-def write_json(path: Path, document: Mapping[str, object]) -> None:
+def write_json(path: Path, document: object) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(document, indent=1) + "\n")
     progress(f"wrote {path}")

@@ -5,10 +5,9 @@ python -m benchmarks.ulps [--json PATH] [--device cpu]
 
 import argparse
 import dataclasses
-import json
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -16,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import singe_ops
+from benchmarks import output
 
 Function = Callable[..., Tensor]
 
@@ -137,11 +137,18 @@ def markdown(results: list[Errors]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def main() -> None:
+def device_named(name: str) -> torch.device:
+    try:
+        return torch.device(name)
+    except RuntimeError:
+        raise argparse.ArgumentTypeError(f"expected cpu, cuda or cuda:N, got {name!r}") from None
+
+
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.ulps", description=__doc__)
     parser.add_argument("--json", type=Path, metavar="PATH", help="also write the errors here")
-    parser.add_argument("--device", type=torch.device, default="cuda", help="default: cuda")
-    options = parser.parse_args()
+    parser.add_argument("--device", type=device_named, default="cuda", help="default: cuda")
+    options = parser.parse_args(argv)
     if options.device.type == "cuda" and not torch.cuda.is_available():
         parser.error("there is no GPU; --device cpu measures the portable path")
 
@@ -151,7 +158,7 @@ def main() -> None:
         # JSON has no infinity.
         rows = [dataclasses.asdict(errors).items() for errors in results]
         finite = [{key: None if value == math.inf else value for key, value in row} for row in rows]
-        options.json.write_text(json.dumps(finite, indent=1) + "\n")
+        output.write_json(options.json, finite)
     if worse := [f"{errors.op} of {errors.dtype}" for errors in results if errors.is_worse]:
         sys.exit(f"less accurate than torch: {', '.join(worse)}")
 

@@ -33,3 +33,12 @@ def test_a_run_without_a_peer_is_refused(tmp_path, capsys):
     with pytest.raises(SystemExit):
         chart.main([results, str(tmp_path / "chart.svg")])
     assert "add.dense has no time for inductor" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("document", [[], {"rows": []}], ids=["ulps", "layer"])
+def test_another_commands_results_are_refused(document, tmp_path, capsys):
+    results = tmp_path / "results.json"
+    results.write_text(json.dumps(document))
+    with pytest.raises(SystemExit):
+        chart.main([str(results), str(tmp_path / "chart.svg")])
+    assert "it holds no large workload" in capsys.readouterr().err
