@@ -1,4 +1,4 @@
-"""Makes the same random calls on several threads at once."""
+"""Makes random calls of the same forms on several threads at once."""
 
 import contextlib
 import threading
@@ -29,6 +29,7 @@ def run_on_threads(backend):
 
     def work(thread):
         first = thread // 2 * 2
+        calls = range(2 * thread, 2 * thread + 2)  # so that another thread's answer is a wrong one
         start.wait()
         with (
             torch.cuda.stream(torch.cuda.Stream())
@@ -36,7 +37,7 @@ def run_on_threads(backend):
             else contextlib.nullcontext()
         ):
             for form in FORMS[first:] + FORMS[:first]:
-                run(form, range(2), backend)
+                run(form, calls, backend)
 
     with ThreadPoolExecutor(THREADS) as pool:
         list(pool.map(work, range(THREADS)))
