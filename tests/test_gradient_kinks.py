@@ -111,6 +111,19 @@ def test_an_update_through_a_view_reaches_the_gradient_of_its_base(device):
     assert (x.grad.tolist(), source.grad.tolist()) == ([1, 0, 0, 4], [2, 3])
 
 
+@pytest.mark.parametrize(
+    "update",
+    [singe_ops.copy_, lambda head, last: singe_ops.masked_fill_(head, torch.tensor(True), last)],
+    ids=["copy_", "masked_fill_"],
+)
+def test_an_update_may_read_an_unbound_view_of_the_same_tensor(update):
+    x = torch.arange(4.0, requires_grad=True)
+    y = x.clone()
+    update(y[:2], y.unbind()[3])
+    y.sum().backward()
+    assert x.grad.tolist() == [0, 0, 1, 3]
+
+
 def test_a_leaf_is_not_updated_in_place():
     x = torch.ones(2, requires_grad=True)
     with pytest.raises(RuntimeError, match="leaf Variable that requires grad"):

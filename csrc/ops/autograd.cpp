@@ -17,9 +17,10 @@ bool is_differentiable(const Tensor& tensor) {
 
 class Backward final : public autograd::Node {
  public:
-  Backward(std::string_view op, Derivative derivative, const Tensors& inputs)
+  Backward(std::string_view op, Derivative derivative, const Tensors& inputs,
+           autograd::edge_list edges)
       : op_(op), backward_(std::move(derivative.backward)), saves_(std::move(derivative.saves)) {
-    set_next_edges(autograd::collect_next_edges(inputs));
+    set_next_edges(std::move(edges));
     for (const Tensor& input : inputs) save(input, false);
   }
 
@@ -94,6 +95,8 @@ History::History(const Definition& definition, Arguments arguments, Tensors writ
                 ": writing to a given tensor does not support automatic differentiation, but an "
                 "argument requires grad or has a tangent");
     autograd::check_inplace(destination, any_wanted);
+    // A write spoils the history of some views of the same tensor, such as those from `chunk`.
+    if (any_wanted) edges_ = autograd::collect_next_edges(inputs_);
   }
 }
 
@@ -111,7 +114,9 @@ void History::record(Tensors results) {
 void History::attach_node(Derivative derivative, const Tensors& results) {
   const std::vector<bool> constants = derivative.constant_results;
   const bool saves_results = derivative.saves.size() > inputs_.size();
-  const auto node = make_node<Backward>(definition_.name, std::move(derivative), inputs_);
+  if (edges_.empty()) edges_ = autograd::collect_next_edges(inputs_);
+  const auto node =
+      make_node<Backward>(definition_.name, std::move(derivative), inputs_, std::move(edges_));
   if (!written_.empty()) return void(autograd::rebase_history(results[0], node));
   for (size_t index = 0; index < results.size(); ++index) {
     const bool constant =

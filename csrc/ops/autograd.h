@@ -25,6 +25,7 @@ class History {
   Arguments arguments_;
   Tensors inputs_, written_;
   TensorFlags wanted_;
+  torch::autograd::edge_list edges_;
 };
 
 }  // namespace singe
