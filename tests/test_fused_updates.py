@@ -1,6 +1,7 @@
 """Every output of a program is computed from the inputs as they were before the call."""
 
 import numpy as np
+import pytest
 import torch
 
 import singe_ops  # noqa: F401 (registers the ops)
@@ -39,3 +40,15 @@ def test_an_output_may_read_no_input(device):
     text = program("%0 = tensor float32", "%1 = constant float64 2", "output %0", "output %1")
     copy, two = torch.ops.singe.fused(text, [torch.ones(3, device=device)], [])
     assert (copy.tolist(), two.item()) == ([1, 1, 1], 2)
+
+
+def test_a_result_beside_an_integer_update_does_not_lose_its_gradient_silently():
+    start = ("%0 = tensor int64", "%1 = tensor float32", "output %0")
+    count, x = torch.zeros(3, dtype=torch.int64), torch.ones(3, requires_grad=True)
+
+    def run(*lines):
+        return torch.ops.singe.fused_(program(*start, *lines), [count], [count, x], [])
+
+    assert run("%2 = isnan %1", "output %2")[0].tolist() == [False] * 3
+    with pytest.raises(RuntimeError, match="does not support automatic differentiation"):
+        run("%2 = neg %1", "output %2")

@@ -15,6 +15,12 @@ bool is_differentiable(const Tensor& tensor) {
   return autograd::isDifferentiableType(tensor.scalar_type());
 }
 
+void require_derivative(const Definition& definition) {
+  TORCH_CHECK(definition.derive, "singe::", definition.name,
+              ": writing to a given tensor does not support automatic differentiation, but an "
+              "argument requires grad or has a tangent");
+}
+
 class Backward final : public autograd::Node {
  public:
   Backward(std::string_view op, Derivative derivative, const Tensors& inputs,
@@ -91,18 +97,16 @@ History::History(const Definition& definition, Arguments arguments, Tensors writ
   const bool any_wanted = std::ranges::count(wanted_, true);
   for (const Tensor& destination : written_) {
     if (!is_differentiable(destination)) continue;
-    TORCH_CHECK(definition.derive, "singe::", definition.name,
-                ": writing to a given tensor does not support automatic differentiation, but an "
-                "argument requires grad or has a tangent");
+    require_derivative(definition);
     autograd::check_inplace(destination, any_wanted);
     // A write spoils the history of some views of the same tensor, such as those from `chunk`.
     if (any_wanted) edges_ = autograd::collect_next_edges(inputs_);
   }
 }
 
-void History::record(Tensors results) {
-  if (!written_.empty()) results = written_;
-  if (!definition_.derive || std::ranges::none_of(results, is_differentiable)) return;
+void History::record(const Tensors& results) {
+  if (std::ranges::none_of(results, is_differentiable)) return;
+  require_derivative(definition_);
   with_errors_named(definition_.name, [&] {
     const Derivative derivative = definition_.derive(arguments_, wanted_);
     // Tangents first, since a result is saved with its own.

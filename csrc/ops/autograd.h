@@ -14,8 +14,8 @@ class History {
   // Before the op runs: refuses what autograd cannot follow. `written` are its destinations.
   History(const Definition& definition, Arguments arguments, Tensors written);
 
-  // After it has run.
-  void record(Tensors results);
+  // After it has run, with what it returned.
+  void record(const Tensors& results);
 
  private:
   void attach_node(Derivative derivative, const Tensors& results);
