@@ -181,6 +181,15 @@ def test_a_destination_and_another_device_are_left_alone():
         assert singe_ops.prod(x).dtype == fuse(torch.prod)(x).dtype == torch.bfloat16
 
 
+def test_an_op_without_a_rule_takes_the_other_half(real_place):
+    """Off CUDA these are made of ATen's `cat`, whose own rule refuses it."""
+    x = torch.ones(1, 2, 3, 8, dtype=torch.float16, device=real_place)
+    angles = x[0, 0, :, :4]
+    with autocast(real_place, torch.bfloat16):
+        results = [singe_ops.concat([x, x]), *singe_ops.rope(x, x, angles, angles)]
+    assert dtypes_of(results) == [torch.float16] * 3
+
+
 def test_rules_apply_beneath_vmap(place):
     x = torch.ones(3, 4, dtype=torch.bfloat16, device=place)
     with autocast(place):

@@ -46,14 +46,24 @@ void set_cpu_backend(Backend* backend);
 void set_traced(bool traced);
 bool is_traced();
 
+// Calls `solve` with the device's backend, or else `define`, which computes the same by ATen.
+template <class Solve, class Define>
+void solve_or_define(c10::Device device, Solve solve, Define define) {
+  if (Backend* backend = backend_for(device)) {
+    solve(*backend);
+  } else if (!device.is_meta()) {
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    define();
+  }
+}
+
 // Fills `out`, by kernels from `describe()` or by ATen from `define()`.
 template <class Describe, class Define>
 void produce(const Tensor& out, Describe describe, Define define) {
-  if (Backend* backend = backend_for(out.device())) {
-    if (out.numel() > 0) backend->solve(describe(), out.device());
-  } else if (!out.is_meta()) {
-    out.copy_(define());
-  }
+  const auto solve = [&](Backend& backend) {
+    if (out.numel() > 0) backend.solve(describe(), out.device());
+  };
+  solve_or_define(out.device(), solve, [&] { out.copy_(define()); });
 }
 
 Tensor allocate(const Shape& shape, ScalarType dtype, c10::Device device);

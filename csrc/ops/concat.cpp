@@ -110,17 +110,18 @@ void concat(Call& call) {
   const Tensor out =
       call.result(dense_shape(joined.sizes, joined.format()), type, device, {joined.inputs});
 
-  if (Backend* backend = backend_for(device)) {
+  const auto solve = [&](Backend& backend) {
     c10::SmallVector<ScalarType, 4> done;
     for (const Tensor* input : joined.inputs) {
       if (input->numel() == 0 || std::ranges::count(done, input->scalar_type())) continue;
-      backend->solve(describe(joined, done.emplace_back(input->scalar_type()), out), device);
+      backend.solve(describe(joined, done.emplace_back(input->scalar_type()), out), device);
     }
-  } else if (!device.is_meta()) {
+  };
+  solve_or_define(device, solve, [&] {
     Tensors converted;
     for (const Tensor* input : joined.inputs) converted.push_back(input->to(type));
     out.copy_(at::cat(converted, joined.dim));
-  }
+  });
 }
 
 // Each gradient is a view of the incoming one, which costs nothing.

@@ -119,17 +119,18 @@ void kv_append(Call& call) {
     call.result({Sizes(cache.sym_sizes()), {}}, cache.scalar_type(), device, {sources});
   }
 
-  if (Backend* backend = backend_for(device)) {
+  const auto solve = [&](Backend& backend) {
     const size_t together = writes[0].entries.sizes() == writes[1].entries.sizes() ? 2 : 1;
     for (size_t first = 0; first < writes.size(); first += together) {
       if (writes[first].entries.numel() > 0)
-        backend->solve(describe({&writes[first], together}, where), device);
+        backend.solve(describe({&writes[first], together}, where), device);
     }
-  } else if (!device.is_meta()) {
+  };
+  solve_or_define(device, solve, [&] {
     for (const Write& write : writes) {
       if (!is_zero(write.entries.sym_numel())) write_portably(write, where);
     }
-  }
+  });
 }
 
 }  // namespace

@@ -77,12 +77,13 @@ void rope(Call& call) {
   const c10::Device device = common_device(inputs);
   for (const Tensor* x : {&rope.q, &rope.k})
     call.result(rope.result_shape(*x), rope.result_type(), device, {inputs});
-  if (Backend* backend = backend_for(device)) {
-    if (rope.q.numel() + rope.k.numel() > 0) backend->solve(describe(rope, call.results), device);
-  } else if (!device.is_meta()) {
+  const auto solve = [&](Backend& backend) {
+    if (rope.q.numel() + rope.k.numel() > 0) backend.solve(describe(rope, call.results), device);
+  };
+  solve_or_define(device, solve, [&] {
     call.results[0].copy_(turn_portably(rope, rope.q));
     call.results[1].copy_(turn_portably(rope, rope.k));
-  }
+  });
 }
 
 }  // namespace
