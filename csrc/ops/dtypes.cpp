@@ -45,9 +45,9 @@ const Program& copy_program(ScalarType from, ScalarType to) {
 
 ScalarType movable_as(ScalarType type) {
   const size_t size = c10::elementSize(type);
-  // Not the halves, whose NaNs some of those kernels change.
-  const bool is_common = type == at::kBool || (size > 2 && at::isFloatingType(type)) ||
-                         type == at::kComplexFloat || type == at::kComplexDouble;
+  const bool is_common = type == at::kBool || type == at::kByte ||
+                         (size > 1 && at::isFloatingType(type)) || type == at::kComplexFloat ||
+                         type == at::kComplexDouble;
   return is_common   ? type
          : size == 1 ? at::kChar
          : size == 2 ? at::kShort

@@ -16,7 +16,7 @@ std::string name_of(ScalarType type);
 // A copy between equal dtypes moves bytes, so it takes those that programs cannot name too.
 const Program& copy_program(ScalarType from, ScalarType to);
 
-// A dtype of the same size that all of ATen's kernels take.
+// `type` if all of ATen's kernels take it, and otherwise an integer of its size.
 ScalarType movable_as(ScalarType type);
 inline Tensor viewed_as(const Tensor& tensor, ScalarType type) {
   return tensor.scalar_type() == type ? tensor : tensor.view(type);

@@ -91,7 +91,7 @@ Problem describe(const Padding& padding, Layout layout, const Program& program, 
 Tensor pad_portably(const Padding& padding, const Tensor& x, const at::Scalar& value) {
   if (padding.border == Border::kConstant)
     return at::constant_pad_nd_symint(x, padding.amounts, value);
-  Tensor result = is_traced() ? x : viewed_as(x, movable_as(x.scalar_type()));
+  Tensor result = viewed_as(x, movable_as(x.scalar_type()));
   for (int d = 0; d < padding.dims(); ++d) {
     result = result.index_select(-1 - d, padding.sources(d, x.sym_size(-1 - d), x.device()));
   }

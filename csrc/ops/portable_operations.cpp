@@ -124,7 +124,6 @@ Tensor float_division(Op op, const Tensor& a, const Tensor& b) {
 
 // `where` lacks some of the dtypes that only move.
 Tensor choose(const Tensor& condition, const Tensor& a, const Tensor& b) {
-  if (is_in(dtype_of(a.scalar_type()), kFloat)) return at::where(condition, a, b);
   const ScalarType bits = movable_as(a.scalar_type());
   return viewed_as(at::where(condition, viewed_as(a, bits), viewed_as(b, bits)), a.scalar_type());
 }
