@@ -151,6 +151,11 @@ def test_a_pad_may_shift_further_than_32_bits_count(device):
     assert singe_ops.pad(x, (-(2**32), 2**32), "replicate").tolist() == [[3, 3, 3, 3]]
 
 
+def test_a_pad_of_packed_float4_adds_zero_bytes(device):
+    x = torch.tensor([7, 255], dtype=torch.uint8, device=device).view(torch.float4_e2m1fn_x2)
+    assert singe_ops.pad(x, (1, 2)).view(torch.uint8).tolist() == [0, 7, 255, 0, 0]
+
+
 def test_where_rounds_a_number_that_a_half_cannot_hold(device):
     x = torch.ones(2, dtype=torch.float16, device=device)
     kept = torch.tensor([True, False], device=device)

@@ -37,6 +37,8 @@ DType dtype_of(ScalarType type) {
 ScalarType scalar_type_of(DType dtype) { return kScalarTypes[static_cast<int>(dtype)]; }
 DType default_float() { return dtype_of(c10::get_default_dtype_as_scalartype()); }
 
+bool is_opaque(ScalarType type) { return std::ranges::count(kScalarTypes, type) == 0; }
+
 const Program& copy_program(ScalarType from, ScalarType to) {
   if (from != to) return conversion(dtype_of(from), dtype_of(to));
   const DType unit = unsigned_of_size(c10::elementSize(from));

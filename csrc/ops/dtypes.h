@@ -13,7 +13,10 @@ DType default_float();
 // As Python prints it, for messages.
 std::string name_of(ScalarType type);
 
-// A copy between equal dtypes moves bytes, so it takes those that programs cannot name too.
+// Whether programs cannot name it, as with packed float4.
+bool is_opaque(ScalarType type);
+
+// A copy between equal dtypes moves bytes, so it takes the opaque ones too.
 const Program& copy_program(ScalarType from, ScalarType to);
 
 // `type` if all of ATen's kernels take it, and otherwise an integer of its size.

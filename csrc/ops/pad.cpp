@@ -89,13 +89,17 @@ Problem describe(const Padding& padding, Layout layout, const Program& program, 
 
 // As bits, since ATen's kernels lack many of the dtypes that only move.
 Tensor pad_portably(const Padding& padding, const Tensor& x, const at::Scalar& value) {
-  if (padding.border == Border::kConstant)
-    return at::constant_pad_nd_symint(x, padding.amounts, value);
-  Tensor result = viewed_as(x, movable_as(x.scalar_type()));
+  const ScalarType type = x.scalar_type();
+  if (padding.border == Border::kConstant) {
+    // The value is a number of `type`, or 0 for an opaque one.
+    const Tensor source = is_opaque(type) ? x.view(movable_as(type)) : x;
+    return viewed_as(at::constant_pad_nd_symint(source, padding.amounts, value), type);
+  }
+  Tensor result = viewed_as(x, movable_as(type));
   for (int d = 0; d < padding.dims(); ++d) {
     result = result.index_select(-1 - d, padding.sources(d, x.sym_size(-1 - d), x.device()));
   }
-  return viewed_as(result, x.scalar_type());
+  return viewed_as(result, type);
 }
 
 void pad(Call& call) {
