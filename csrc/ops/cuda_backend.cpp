@@ -40,8 +40,4 @@ Backend& cuda_backend() {
   return backend;
 }
 
-void build_kernel(Step& step, int architecture) {
-  kernel_of(step, architecture).build(kernel_source(step.launch), architecture);
-}
-
 }  // namespace singe

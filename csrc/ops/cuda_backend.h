@@ -7,7 +7,4 @@ namespace singe {
 
 Backend& cuda_backend();
 
-// Compiles a launch's kernel into the caches, which needs no GPU.
-void build_kernel(Step& step, int architecture);
-
 }  // namespace singe

@@ -1,5 +1,5 @@
 // The private ops under `singe_ops.plan`, the Inductor pass and the package's reports.
-#include "ops/cuda_backend.h"
+#include "ops/backend.h"
 #include "ops/definition.h"
 #include "program/text.h"
 #include "runtime/kernel_cache.h"
@@ -9,10 +9,10 @@ namespace {
 
 struct Recorder final : Backend {
   Target gpu;
-  std::vector<Step> steps;
+  std::vector<Launch> launches;
 
   Target target(c10::Device) const override { return gpu; }
-  void run(Step& step, const Request&) override { steps.push_back(step); }
+  void run(Step& step, const Request&) override { launches.push_back(step.launch); }
 };
 
 thread_local Recorder recorder;
@@ -55,7 +55,7 @@ void begin_plan(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   const Arguments numbers = torch::jit::last(*stack, 3);
   TORCH_CHECK_VALUE(numbers[1].toInt() > 0, "a GPU has at least one multiprocessor");
   recorder.gpu = {int(numbers[0].toInt()), int(numbers[1].toInt()), numbers[2].toInt()};
-  recorder.steps.clear();
+  recorder.launches.clear();
   set_meta_backend(&recorder);
   torch::jit::drop(*stack, 3);
 }
@@ -64,9 +64,9 @@ void end_plan(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   set_meta_backend(nullptr);
   const bool compiles = torch::jit::pop(*stack).toBool();
   c10::impl::GenericList launches(c10::AnyType::get());
-  for (Step& step : std::exchange(recorder.steps, {})) {
-    if (compiles) build_kernel(step, recorder.gpu.architecture);
-    launches.push_back(describe(step.launch));
+  for (const Launch& launch : std::exchange(recorder.launches, {})) {
+    if (compiles) compile_ahead(kernel_source(launch), recorder.gpu.architecture);
+    launches.push_back(describe(launch));
   }
   stack->emplace_back(std::move(launches));
 }

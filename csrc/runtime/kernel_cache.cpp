@@ -51,6 +51,10 @@ class Module {
 
 }  // namespace
 
+void compile_ahead(const std::string& source, int architecture) {
+  Module::of(source, architecture).build(source, architecture);
+}
+
 KernelCounts& kernel_counts() {
   static KernelCounts counts;
   return counts;
@@ -59,10 +63,6 @@ KernelCounts& kernel_counts() {
 Kernel& Kernel::find(std::string_view identity) {
   static auto& kernels = *new Memo<std::string, std::unique_ptr<Kernel>>;
   return *kernels.get(identity, [] { return std::make_unique<Kernel>(); });
-}
-
-void Kernel::build(const std::string& source, int architecture) {
-  Module::of(source, architecture).build(source, architecture);
 }
 
 void Kernel::load(const Gpu& gpu, const std::string& source, const std::string& name) {

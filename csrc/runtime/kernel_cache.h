@@ -20,12 +20,14 @@ class Kernel {
 
   // Kernels of one source share one compile and one load, which other threads wait for. Different
   // sources compile at once.
-  void build(const std::string& source, int architecture);
   void load(const Gpu& gpu, const std::string& source, const std::string& name);
 
  private:
   std::atomic<KernelHandle> handle_ = nullptr;
 };
+
+// Puts the code of a source in the caches, which needs no GPU.
+void compile_ahead(const std::string& source, int architecture);
 
 struct KernelCounts {
   std::atomic<int64_t> compiled = 0, loaded_from_disk = 0;

@@ -160,7 +160,7 @@ void threads_and_identities_share_the_module_of_a_source() {
 }
 
 void a_child_can_build_the_kernel_that_was_compiling() {
-  fork_during([] { Kernel::find("kernel").build("source", 90); });
+  fork_during([] { singe::compile_ahead("source", 90); });
 }
 
 struct SlowKey {
