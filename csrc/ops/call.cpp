@@ -36,6 +36,16 @@ bool clashes(const Tensor& out, const Region& written, const Tensor& other,
 
 }  // namespace
 
+Tensors tensors_in(Arguments values) {
+  Tensors tensors;
+  for (const IValue& value : values) {
+    if (value.isTensor()) tensors.push_back(value.toTensor());
+    if (!value.isTensorList()) continue;
+    for (const IValue& element : value.toListRef()) tensors.push_back(element.toTensor());
+  }
+  return tensors;
+}
+
 bool may_share_memory(const Tensor& a, const Tensor& b) {
   if (a.is_alias_of(b)) return true;
   if (!is_concrete(a) || !is_concrete(b)) return false;

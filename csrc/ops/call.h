@@ -41,6 +41,9 @@ class Call {
   bool may_resize_;
 };
 
+// The tensors among some values, in order, with lists flattened.
+Tensors tensors_in(Arguments values);
+
 // The device of some operands. With `host_scalars`, 0-d tensors on the CPU go with any device.
 c10::Device common_device(const TensorRefs& operands, bool host_scalars = false);
 

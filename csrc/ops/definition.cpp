@@ -47,35 +47,6 @@ Tensors call_op(std::string_view name, torch::jit::Stack arguments) {
   return tensors_in(arguments);
 }
 
-Tensors tensors_in(Arguments values) {
-  Tensors tensors;
-  for (const IValue& value : values) {
-    if (value.isTensor()) tensors.push_back(value.toTensor());
-    if (!value.isTensorList()) continue;
-    for (const IValue& element : value.toListRef()) tensors.push_back(element.toTensor());
-  }
-  return tensors;
-}
-
-void raise_named(std::string_view op) {
-  const auto named = [&](const std::exception& error) {
-    return c10::str("singe::", op, ": ", error.what());
-  };
-  try {
-    throw;
-  } catch (const BadIndex& error) {
-    C10_THROW_ERROR(IndexError, named(error));
-  } catch (const BadValue& error) {
-    C10_THROW_ERROR(ValueError, named(error));
-  } catch (const BadType& error) {
-    C10_THROW_ERROR(TypeError, named(error));
-  } catch (const Unsupported& error) {
-    C10_THROW_ERROR(NotImplementedError, named(error));
-  } catch (const Refusal& error) {
-    C10_THROW_ERROR(Error, named(error));
-  }
-}
-
 TORCH_LIBRARY(singe, library) {
   Registry registry(library);
   define_concat(registry);

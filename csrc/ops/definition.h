@@ -73,19 +73,4 @@ void define_kv_append(Registry&);
 // Calls a singe op through the dispatcher, such as `call_op("pad", {x, pad, mode, {}})`.
 Tensors call_op(std::string_view name, torch::jit::Stack arguments);
 
-// The tensors among some values, in order, with lists flattened.
-Tensors tensors_in(Arguments values);
-
-// Raises the refusal being handled as a Python exception that names the op.
-[[noreturn]] void raise_named(std::string_view op);
-
-template <class Body>
-void with_errors_named(std::string_view op, Body body) {
-  try {
-    body();
-  } catch (const Refusal&) {
-    raise_named(op);
-  }
-}
-
 }  // namespace singe

@@ -1,4 +1,4 @@
-// Checks of arguments. The dispatcher's kernel puts the op's name before each message.
+// Checks of arguments, and the Python exceptions that they become.
 #pragma once
 
 #include "ops/torch.h"
@@ -34,6 +34,18 @@ template <class Error, class... Parts>
     if (!holds(condition, __FILE__, __LINE__)) refuse<Error>(__VA_ARGS__); \
   } while (false)
 #define SINGE_REQUIRE(...) SINGE_REQUIRE_AS(Refusal, __VA_ARGS__)
+
+// Raises the refusal being handled as a Python exception that names the op.
+[[noreturn]] void raise_named(std::string_view op);
+
+template <class Body>
+void with_errors_named(std::string_view op, Body body) {
+  try {
+    body();
+  } catch (const Refusal&) {
+    raise_named(op);
+  }
+}
 
 // A dim that may count from the end. A 0-d tensor has the dims of a 1-d one, as in torch.
 inline int wrap_dim(int64_t dim, int64_t rank, const char* argument) {

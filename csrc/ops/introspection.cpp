@@ -1,6 +1,6 @@
 // The private ops under `singe_ops.plan`, the Inductor pass and the package's reports.
 #include "ops/backend.h"
-#include "ops/definition.h"
+#include "ops/call.h"
 #include "program/text.h"
 #include "runtime/kernel_cache.h"
 
