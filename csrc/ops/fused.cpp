@@ -1,7 +1,7 @@
 // The ops that run a program given as text: under `singe_ops.fuse`, and under every derivative.
 #include "ops/application.h"
 #include "ops/dtypes.h"
-#include "program/text.h"
+#include "program/parser.h"
 
 namespace singe {
 namespace {

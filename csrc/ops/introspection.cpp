@@ -1,7 +1,7 @@
 // The private ops under `singe_ops.plan`, the Inductor pass and the package's reports.
 #include "ops/backend.h"
 #include "ops/call.h"
-#include "program/text.h"
+#include "program/parser.h"
 #include "runtime/kernel_cache.h"
 
 namespace singe {

@@ -88,7 +88,6 @@ Value without_nan(Value x) {
   return apply(Op::where, apply(Op::isnan, x), x.builder->integer(kReplacement), x);
 }
 
-// The first row of each combiner is the plain one.
 constexpr Reduction kReductions[] = {
     {"sum", Combiner::sum, unchanged, Reduction::kWidened, kReal | kComplex},
     {"mean", Combiner::mean, unchanged, Reduction::kSame, kFloat},
@@ -155,10 +154,6 @@ void Reduction::operator()(Value value, std::optional<DType> dtype, double order
 
 const Function* function_named(std::string_view name) { return find_named(functions(), name); }
 const Reduction* reduction_named(std::string_view name) { return find_named(kReductions, name); }
-
-const Reduction& reduction_of(Combiner combiner) {
-  return *std::ranges::find(kReductions, combiner, &Reduction::combiner);
-}
 
 bool has_identity(const ProgramOutput& output) {
   const Combiner combiner = output.combiner;

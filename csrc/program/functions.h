@@ -35,9 +35,6 @@ struct Reduction {
 const Function* function_named(std::string_view name);
 const Reduction* reduction_named(std::string_view name);
 
-// The reduction that feeds its input to `combiner` as it is.
-const Reduction& reduction_of(Combiner combiner);
-
 // Whether the reduction of no elements has a value.
 bool has_identity(const ProgramOutput& output);
 

@@ -125,6 +125,11 @@ enum class Combiner : uint8_t {
 };
 // clang-format on
 
+// For each combiner, the reduction of a program's text that is no more than it.
+inline constexpr std::string_view kCombinerNames[] = {
+    "",    "sum", "mean",   "prod",   "amax",      "amin",
+    "any", "all", "argmax", "argmin", "logsumexp", "vector_norm"};
+
 constexpr bool finds_position(Combiner combiner) {
   return combiner == Combiner::argmax || combiner == Combiner::argmin;
 }

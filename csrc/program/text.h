@@ -5,14 +5,9 @@
 
 namespace singe {
 
-// Far above what `fuse` accepts, since a program's derivatives must fit too.
-inline constexpr size_t kMaxInputs = 512;
-inline constexpr size_t kMaxOutputs = 512;
-inline constexpr size_t kMaxNodes = 1 << 16;
-inline constexpr size_t kMaxTextBytes = 4 << 20;
-
-// Throws Refusal, naming the line, for anything but a valid program within the limits.
-const Program& parse_program(std::string_view text);
+inline constexpr std::string_view kFormatName = "singe-program";
+inline constexpr int kFormatVersion = 1;
+inline constexpr std::string_view kKindNames[] = {"number", "scalar", "tensor", "position"};
 
 // Text that parses to an equivalent program.
 std::string to_text(const Program& program);

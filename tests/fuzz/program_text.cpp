@@ -9,7 +9,7 @@
 
 #include "program/derivative.h"
 #include "program/device_code.h"
-#include "program/text.h"
+#include "program/parser.h"
 #include "support/refusal.h"
 
 namespace {
