@@ -1,6 +1,6 @@
 #include "ops/backend.h"
-#include "ops/definition.h"
 #include "ops/dtypes.h"
+#include "ops/formulas.h"
 
 namespace singe {
 namespace {
@@ -142,7 +142,7 @@ Derivative derive_concat(Arguments arguments, const TensorFlags&) {
       if (wanted[results.size()]) {
         piece =
             extent ? gradients[0].narrow_symint(dim, start, *extent) : gradients[0].new_zeros({0});
-        if (piece.scalar_type() != dtype) piece = call_op("cast", {piece, dtype})[0];
+        piece = in_dtype(piece, dtype);
       }
       results.push_back(piece);
       start += extent.value_or(0);

@@ -2,7 +2,7 @@
 #include "ops/application.h"
 #include "ops/backend.h"
 #include "ops/dtypes.h"
-#include "ops/linear.h"
+#include "ops/formulas.h"
 
 namespace singe {
 namespace {
@@ -76,9 +76,8 @@ Derivative derive_slice(Arguments arguments, const TensorFlags&) {
   std::vector<SymInt> pad;
   for (int dim = x.dim(); dim-- > 0;)
     pad.insert(pad.end(), {starts[dim], x.sym_size(dim) - starts[dim] - sizes[dim]});
-  return linear_derivative("slice", arguments, [pad](const Tensor& gradient) {
-    return call_op("pad", {gradient, c10::SymIntArrayRef(pad), "constant", IValue()})[0];
-  });
+  return linear_derivative("slice", arguments,
+                           [pad](const Tensor& gradient) { return pad_with_zeros(gradient, pad); });
 }
 
 // Both sides as a box of five dims; `x` stands still along the repeats.
@@ -160,8 +159,7 @@ Derivative derive_copy(Arguments arguments, const TensorFlags&) {
     const Tensor& gradient = gradients[0];
     Tensors results = {wanted[0] ? at::zeros_like(gradient) : Tensor(), {}};
     if (wanted[1] && same_sizes(sizes, gradient.sym_sizes())) {
-      results[1] =
-          dtype == gradient.scalar_type() ? gradient : call_op("cast", {gradient, dtype})[0];
+      results[1] = in_dtype(gradient, dtype);
     } else if (wanted[1]) {
       results[1] =
           sum_over(gradient, repeated_dims(sizes, gradient.sym_sizes()), dtype).view_symint(sizes);

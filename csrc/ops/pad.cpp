@@ -1,7 +1,7 @@
 // `pad`, and its transpose for the modes that copy an element to several places.
 #include "ops/backend.h"
 #include "ops/dtypes.h"
-#include "ops/linear.h"
+#include "ops/formulas.h"
 
 namespace singe {
 namespace {
@@ -142,7 +142,7 @@ void pad_backward(Call& call) {
   for (int d = 0; d < padding.dims(); ++d) {
     SymInt& size = sizes[gradient.dim() - 1 - d];
     size = checked_sum(checked_sum(size, -padding.before(d)), -padding.after(d));
-    padding.padded(d, size);
+    padding.padded(d, size);  // for its checks
     SINGE_REQUIRE(padding.border != Border::kCircular || padding.cropped(d, size) == size,
                   "expected a circular pad that does not crop");
   }
@@ -164,10 +164,6 @@ void pad_backward(Call& call) {
       fold_portably);
 }
 
-Tensor pad_with_zeros(const Tensor& x, c10::SymIntArrayRef amounts) {
-  return call_op("pad", {x, amounts, "constant", IValue()})[0];
-}
-
 Derivative derive_pad(Arguments arguments, const TensorFlags&) {
   const Padding padding(arguments);
   const torch::jit::Stack without_value = {arguments[0], arguments[1], arguments[2], IValue()};
@@ -175,8 +171,9 @@ Derivative derive_pad(Arguments arguments, const TensorFlags&) {
       "pad", without_value, [padding, mode = arguments[2]](const Tensor& gradient) {
         std::vector<SymInt> undone, grown, uncropped;
         for (const SymInt& amount : padding.amounts) {
-          undone.push_back(-amount), grown.push_back(amount.max(0)),
-              uncropped.push_back(-amount.min(0));
+          undone.push_back(-amount);
+          grown.push_back(amount.max(0));
+          uncropped.push_back(-amount.min(0));
         }
         if (padding.border == Border::kConstant) return pad_with_zeros(gradient, undone);
         const bool crops_first =

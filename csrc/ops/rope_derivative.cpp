@@ -1,5 +1,6 @@
 #include "ops/application.h"
 #include "ops/dtypes.h"
+#include "ops/formulas.h"
 #include "ops/rope.h"
 
 namespace singe {
@@ -26,7 +27,7 @@ struct RopeDerivative {
           -1, 0, table.sym_size(-1));
     };
     const ScalarType wide = scalar_type_of(computed(dtype_of(b[0].scalar_type())));
-    const Tensor products = call_op("mul", {call_op("cast", {joined(a), wide})[0], joined(b)})[0];
+    const Tensor products = call_op("mul", {in_dtype(joined(a), wide), joined(b)})[0];
     const Reducing dims = repeated_dims(table.unsqueeze(-3).sym_sizes(), products.sym_sizes());
     return sum_over(products, dims, table.scalar_type()).view_as(table);
   }
@@ -39,13 +40,10 @@ struct RopeDerivative {
         gradients[missing] = gradients[1 - missing].new_zeros({}).expand_symint(sizes[missing]);
     }
     Tensors results(4);
-    if (wanted[0] || wanted[1])
-      results = turn(gradients[0], gradients[1], cos, sin, true, input_tokens_first);
-    for (Tensor& result : results) {
-      if (result.defined() && result.scalar_type() != input_type)
-        result = call_op("cast", {result, input_type})[0];
+    if (wanted[0] || wanted[1]) {
+      const Tensors back = turn(gradients[0], gradients[1], cos, sin, true, input_tokens_first);
+      for (const int i : {0, 1}) results[i] = in_dtype(back[i], input_type);
     }
-    results.resize(4);
     if (wanted[2]) results[2] = table_gradient(inputs, gradients, cos);
     if (wanted[3]) {
       // Turning by a right angle leaves just the term that the sine multiplies.
@@ -70,9 +68,7 @@ struct RopeDerivative {
         turn(inputs[0].slice_symint(-1, 0, turned), inputs[1].slice_symint(-1, 0, turned),
              tangents[2], tangents[3], false, false);
     for (const int i : {0, 1}) {
-      const Tensor whole =
-          call_op("pad", {moved[i], c10::SymIntArrayRef{0, passed}, "constant", IValue()})[0];
-      results[i] = call_op("add", {results[i], whole, 1})[0];
+      results[i] = call_op("add", {results[i], pad_with_zeros(moved[i], {0, passed}), 1})[0];
     }
     return results;
   }

@@ -1,8 +1,18 @@
+// What the derivatives of several ops have in common.
 #pragma once
 
 #include "ops/definition.h"
 
 namespace singe {
+
+// `tensor` itself, if it has that dtype.
+inline Tensor in_dtype(const Tensor& tensor, ScalarType dtype) {
+  return tensor.scalar_type() == dtype ? tensor : call_op("cast", {tensor, dtype})[0];
+}
+
+inline Tensor pad_with_zeros(const Tensor& x, c10::SymIntArrayRef amounts) {
+  return call_op("pad", {x, amounts, "constant", IValue()})[0];
+}
 
 // The derivative of an op that is linear in its one tensor, the first argument. A tangent goes
 // through the op itself, and a gradient through `transpose`.
