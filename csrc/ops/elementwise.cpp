@@ -2,7 +2,6 @@
 #include "ops/dtypes.h"
 #include "ops/recipe.h"
 #include "program/functions.h"
-#include "support/memo.h"
 
 namespace singe {
 namespace {
@@ -12,17 +11,12 @@ using Operands = decltype(Application::operands);
 using Prepare = std::function<Application(Arguments)>;
 
 Application applying(const Function& function, Operands operands) {
-  static auto& programs = *new Memo<std::pair<const Function*, uint64_t>, const Program*>;
-  c10::SmallVector<ProgramInput, 3> kinds;
-  for (const IValue* operand : operands) kinds.push_back(input_of(*operand));
-  const Program* program = programs.get(std::pair(&function, signature_of(kinds)), [&] {
-    Builder builder(default_float());
-    std::vector<Value> inputs;
-    for (const ProgramInput& kind : kinds) inputs.push_back(builder.input(kind));
-    builder.output(function(builder, inputs));
-    return &builder.finish();
-  });
-  return {program, std::move(operands)};
+  c10::SmallVector<ProgramInput, 3> inputs;
+  for (const IValue* operand : operands) inputs.push_back(input_of(*operand));
+  const auto build = [&](Builder& builder, std::span<const Value> values) {
+    builder.output(function(builder, values));
+  };
+  return {&built_once(&function, inputs, build), std::move(operands)};
 }
 
 ScalarType result_type(const Application& application) {

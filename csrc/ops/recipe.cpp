@@ -1,8 +1,5 @@
 #include "ops/recipe.h"
 
-#include "ops/dtypes.h"
-#include "support/memo.h"
-
 namespace singe {
 
 uint64_t signature_of(c10::ArrayRef<ProgramInput> inputs) {
@@ -23,17 +20,6 @@ void Recipe::add(const IValue& operand) {
 void Recipe::add_position(int dim) {
   add_number(dim);
   inputs_.back().kind = Kind::position;
-}
-
-const Program& Recipe::program(Build build) const {
-  static auto& programs = *new Memo<std::pair<Build, uint64_t>, const Program*>;
-  return *programs.get(std::pair(build, signature_of(inputs_)), [&] {
-    Builder builder(default_float());
-    std::vector<Value> values;
-    for (const ProgramInput& input : inputs_) values.push_back(builder.input(input));
-    build(builder, values);
-    return &builder.finish();
-  });
 }
 
 }  // namespace singe
