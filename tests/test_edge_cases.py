@@ -151,6 +151,13 @@ def test_a_pad_may_shift_further_than_32_bits_count(device):
     assert singe_ops.pad(x, (-(2**32), 2**32), "replicate").tolist() == [[3, 3, 3, 3]]
 
 
+@pytest.mark.parametrize(("shift", "gradient"), [(2**61, [4, 0, 0, 0]), (-(2**61), [0, 0, 0, 4])])
+def test_the_gradient_of_such_a_pad_goes_to_one_end(shift, gradient, device):
+    x = torch.zeros(1, 4, device=device, requires_grad=True)
+    singe_ops.pad(x, (shift, -shift), "replicate").sum().backward()
+    assert x.grad.tolist() == [gradient]
+
+
 def test_a_pad_of_packed_float4_adds_zero_bytes(device):
     x = torch.tensor([7, 255], dtype=torch.uint8, device=device).view(torch.float4_e2m1fn_x2)
     assert singe_ops.pad(x, (1, 2)).view(torch.uint8).tolist() == [0, 7, 255, 0, 0]

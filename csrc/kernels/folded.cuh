@@ -73,7 +73,7 @@ struct Folded : LayoutOf<T> {
   }
 
   static SINGE_FN Signed first_copy(Signed x, Signed extent, Signed lowest) {
-    if (kBorder == Border::kReplicate) return x == 0 ? smaller(lowest, x) : x;
+    if (kBorder == Border::kReplicate) return x == (lowest < x ? 0 : extent - 1) ? lowest : x;
     const Signed mirrored = kBorder == Border::kReflect ? -x : x - extent;
     return mirrored >= lowest ? mirrored : x;
   }
