@@ -174,16 +174,15 @@ Application applying(const Subprogram& part, c10::ArrayRef<const IValue*> operan
 void evaluate(const Application& application, c10::SymIntArrayRef sizes,
               c10::ArrayRef<Tensor> outputs) {
   const c10::Device device = outputs[0].device();
-  if (Backend* backend = backend_for(device)) {
+  const auto solve = [&](Backend& backend) {
     if (outputs[0].numel() == 0) return;
     Problem problem = describe(application, c10::asIntArrayRefUnchecked(sizes), outputs);
     if (application.program->row_steps > 0 && !suits_row_strategy(problem)) {
       return evaluate_in_passes(application, sizes, outputs);
     }
-    backend->solve(std::move(problem), device);
-  } else if (!device.is_meta()) {
-    evaluate_portably(application, sizes, outputs);
-  }
+    backend.solve(std::move(problem), device);
+  };
+  solve_or_define(device, solve, [&] { evaluate_portably(application, sizes, outputs); });
 }
 
 void run(Call& call, const Application& application) {

@@ -1,9 +1,7 @@
 // The derivative of an application: the derived programs, applied through `singe::fused`.
 #include "ops/application.h"
 #include "ops/dtypes.h"
-#include "program/builder.h"
 #include "program/derivative.h"
-#include "support/memo.h"
 
 namespace singe {
 namespace {
@@ -239,41 +237,6 @@ Derivative derive(const Application& application, const TensorFlags& wanted) {
   const auto linear = std::make_shared<const Linearization>(application);
   return {linear->read_backward(wanted), std::bind_front(&Linearization::backward, linear),
           std::bind_front(&Linearization::forward, linear), linear->constant_outputs(wanted)};
-}
-
-Tensors call_program(const Subprogram& part, c10::ArrayRef<IValue> arguments,
-                     const Reducing& reducing) {
-  c10::List<Tensor> tensors;
-  c10::impl::GenericList numbers(c10::NumberType::get());
-  for (const int source : part.sources) {
-    const IValue& argument = arguments[source];
-    argument.isTensor() ? tensors.push_back(argument.toTensor()) : numbers.push_back(argument);
-  }
-  const IValue dims = reducing.dims ? IValue(c10::IntArrayRef(*reducing.dims)) : IValue();
-  return call_op("fused", {part.program->text, tensors, numbers, dims, reducing.keepdim});
-}
-
-Reducing repeated_dims(c10::SymIntArrayRef sizes, c10::SymIntArrayRef full) {
-  Reducing reducing = {std::nullopt, true};
-  reducing.dims.emplace();
-  const int added = full.size() - sizes.size();
-  for (int dim = 0; dim < std::ssize(full); ++dim) {
-    if (dim < added || is_one(sizes[dim - added])) reducing.dims->push_back(dim);
-  }
-  return reducing;
-}
-
-const Program& summation(ScalarType from, ScalarType to) {
-  static auto& sums = *new Memo<std::pair<ScalarType, ScalarType>, const Program*>;
-  return *sums.get(std::pair(from, to), [&] {
-    Builder builder;
-    builder.reduce(Combiner::sum, builder.input({dtype_of(from), Kind::tensor}), dtype_of(to));
-    return &builder.finish();
-  });
-}
-
-Tensor sum_over(const Tensor& tensor, Reducing dims, ScalarType dtype) {
-  return call_program({&summation(tensor.scalar_type(), dtype), {0}}, IValue(tensor), dims)[0];
 }
 
 }  // namespace singe

@@ -131,7 +131,6 @@ class Interpreter {
 
 void evaluate_portably(const Application& application, c10::SymIntArrayRef sizes,
                        c10::ArrayRef<Tensor> outputs) {
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const Program& program = *application.program;
   const Interpreter interpreter(application, sizes, outputs[0].device());
   Tensors results;
