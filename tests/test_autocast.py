@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,25 +14,12 @@ from torch.testing import assert_close
 import singe_ops
 from singe_ops import _autocast, fuse
 from tests.support.compare import about
+from tests.support.dispatch import autocast, registered_overloads
+from tests.support.fusible import BINARY, UNARY
 from tests.table import each_op, op_named
 from tests.table.op import tensors_in
-from tests.test_fuse import BINARY, UNARY
-from tests.test_table_coverage import registered_overloads
 
 HALVES = (torch.bfloat16, torch.float16)
-
-
-@contextmanager
-def autocast(device, dtype=torch.bfloat16):
-    """`torch.autocast`, which would turn itself off for CUDA where there is no GPU."""
-    was_enabled, old_dtype = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-    torch.set_autocast_enabled(device, True)
-    torch.set_autocast_dtype(device, dtype)
-    try:
-        yield
-    finally:
-        torch.set_autocast_enabled(device, was_enabled)
-        torch.set_autocast_dtype(device, old_dtype)
 
 
 @pytest.fixture(params=["cpu", "fake cuda", pytest.param("cuda", marks=pytest.mark.cuda)])

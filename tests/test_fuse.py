@@ -1,6 +1,5 @@
 """What a fused function computes, however it is spelled and called."""
 
-import collections
 import concurrent.futures
 import math
 import subprocess
@@ -15,21 +14,9 @@ from torch.testing import assert_close
 
 import singe_ops
 from singe_ops import fuse
+from tests.support.fusible import BINARY, UNARY, Pair, adam_, chain
 
 singe = torch.ops.singe
-Pair = collections.namedtuple("Pair", "low high")
-
-
-def chain(a, b, c):
-    return torch.where(a > 0, a * b + c, (a - c) ** 2).clamp(-3, 3)
-
-
-def adam_(param, grad, m, v, *, lr, betas, step, eps=1e-8):
-    beta1, beta2 = betas
-    m.lerp_(grad, 1 - beta1)
-    v.mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-    denominator = (v.sqrt() / math.sqrt(1 - beta2**step)).add_(eps)
-    param.addcdiv_(m, denominator, value=-lr / (1 - beta1**step))
 
 
 def counting(function):
@@ -41,14 +28,6 @@ def counting(function):
         return function(*args, **kwargs)
 
     return fuse(counted), traces
-
-
-UNARY = """neg negative abs absolute sign square reciprocal sqrt rsqrt exp expm1 log log1p sin cos
-    tanh erf sigmoid relu floor ceil trunc fix round isnan isinf isfinite logical_not clone positive
-    """
-BINARY = """add sub subtract mul multiply div divide true_divide floor_divide pow hypot atan2
-    arctan2 logaddexp xlogy maximum minimum max min fmod remainder eq ne not_equal lt less le
-    less_equal gt greater ge greater_equal logical_and logical_or logical_xor"""
 
 
 @pytest.mark.parametrize("name", UNARY.split() + BINARY.split())

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from singe_ops import fuse
 from tests.fixtures.fused_format_1 import ARCHIVE, Model, example_inputs, unfused
-from tests.test_fuse import Pair, adam_, chain
+from tests.support.fusible import Pair, adam_, chain
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import torch
 from torch.testing import assert_close
 
 from singe_ops import fuse
-from tests.test_fuse import chain
+from tests.support.fusible import chain
 
 
 def python_calls(function, *args):

@@ -7,24 +7,13 @@ from torch._subclasses import FakeTensorMode
 from tests.support.backends import on, share
 from tests.support.compare import about
 from tests.table import each_op
+from tests.table.leaves import needing_gradients, without_nans
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
-def needing_gradients(op, sample):
-    """Of a tensor that is updated in place, autograd wants a history; it gets none here."""
-    if not op.differentiable or op.updates:
-        return sample
-    return sample.map(lambda tensor: tensor.requires_grad_(tensor.is_floating_point()))
-
-
 def metadata(tensor):
     return tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.storage_offset()
-
-
-def finite(sample):
-    """opcheck takes a NaN for a difference."""
-    return sample.map(lambda x: x.nan_to_num(1.0) if x.isnan().any() else x)
 
 
 @on("portable", "cuda")
@@ -33,7 +22,7 @@ def test_opcheck(op, backend, device):
     checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
     if backend == "portable":  # tracing is slow, and the same on every device
         checks.append("test_aot_dispatch_dynamic")
-    first, *others = map(finite, op.samples())
+    first, *others = map(without_nans, op.samples())
     for sample in [first, *share(others, backend, op.label, portable=1, cuda=0)]:
         overload, call = op.dispatched(sample)
         call = needing_gradients(op, call.to(device))
@@ -43,7 +32,7 @@ def test_opcheck(op, backend, device):
 
 @each_op(lambda op: op.has_out)
 def test_opcheck_with_out(op):
-    sample = finite(op.samples()[0])
+    sample = without_nans(op.samples()[0])
     overload, call = op.dispatched(sample, out=op.expected(sample)[0])
     torch.library.opcheck(overload, call.args, call.kwargs)
 

@@ -1,14 +1,8 @@
 """The table leaves nothing out, so a new op or overload cannot go untested."""
 
-import torch
-
 import singe_ops
+from tests.support.dispatch import registered_overloads
 from tests.table import OPS, each_op
-
-
-def registered_overloads():
-    names = torch._C._dispatch_get_all_op_names()
-    return {name for name in names if name.startswith("singe::")}
 
 
 def test_every_registered_op_has_a_row():

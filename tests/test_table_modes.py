@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from tests.support.backends import on
 from tests.support.compare import assert_same_bits
+from tests.support.dispatch import SingeCalls
 from tests.table import each_op
-from tests.test_table_autograd import as_function, smooth_samples, without_nans
-from tests.test_table_vmap import SingeCalls
+from tests.table.leaves import as_function, smooth_samples, without_nans
 
 on_devices = on("portable", "cuda")
 each_differentiable_op = each_op(lambda op: op.differentiable)

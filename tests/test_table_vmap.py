@@ -6,33 +6,20 @@ import pytest
 import torch
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from singe_ops._vmap.rules import RULES
 from tests.support.backends import on, share
 from tests.support.compare import about
+from tests.support.dispatch import (
+    SingeCalls,
+    registered_overloads,
+    without_the_loop_over_samples,  # noqa: F401
+)
 from tests.support.tensors import Maker
 from tests.table import each_op
-from tests.test_table_autograd import as_function, smooth_samples, without_nans
-from tests.test_table_coverage import registered_overloads
+from tests.table.leaves import as_function, smooth_samples, without_nans
 
 SIZE = 3
-
-
-@pytest.fixture(autouse=True)
-def without_the_loop_over_samples():
-    """torch falls back on one for any op without a rule, its own included."""
-    torch._C._functorch._set_vmap_fallback_enabled(False)
-    yield
-    torch._C._functorch._set_vmap_fallback_enabled(True)
-
-
-class SingeCalls(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
-        self.count += overload.namespace == "singe"
-        return overload(*args, **kwargs or {})
 
 
 def families(op, size=SIZE):

@@ -12,8 +12,11 @@ import singe_ops
 from singe_ops import fuse
 from tests.support.backends import on
 from tests.support.compare import about
+from tests.support.dispatch import (
+    SingeCalls,
+    without_the_loop_over_samples,  # noqa: F401
+)
 from tests.table import attention
-from tests.test_table_vmap import SingeCalls, without_the_loop_over_samples  # noqa: F401
 
 singe = torch.ops.singe
 on_devices = on("portable", "cuda")

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from benchmarks import arguments, output
-from benchmarks.model.contenders import FULL_SIZE, RIVALS, STOCK, TINY, Contender, build_llama
+from benchmarks.model.contenders import FULL_SIZE, PATCHES, STOCK, TINY, Contender, build_llama
 from benchmarks.model.measure import RowResult, measure, profile
 from benchmarks.model.rows import ROWS, Row
 from benchmarks.result import SINGE
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     stock = build_llama(FULL_SIZE if on_gpu else TINY, torch.device(options.device))
     contenders = {STOCK: Contender(stock)}
-    for name, prepare in RIVALS.items():
+    for name, prepare in PATCHES.items():
         try:
             contenders[name] = prepare(stock)
         except Exception as error:
@@ -69,7 +69,7 @@ def _cells(row: Row, result: RowResult) -> dict[str, str]:
     def cell(figure: float | None) -> str:
         return f"{figure:.2f}" if figure else "-"
 
-    names = [STOCK, *RIVALS]
+    names = [STOCK, *PATCHES]
     return {
         "step": row.name,
         **{f"{name} ms": cell(result.ms.get(name)) for name in names},

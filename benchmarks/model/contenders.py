@@ -71,4 +71,4 @@ def _sharing_weights(model: Any) -> Any:
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
-RIVALS: dict[str, Callable[[Any], Contender]] = {LIGER: with_liger, SINGE: with_singe}
+PATCHES: dict[str, Callable[[Any], Contender]] = {LIGER: with_liger, SINGE: with_singe}

@@ -11,7 +11,7 @@ from tests.distributed.ranks import on_each_rank
 from tests.distributed.tensors import R, Traffic, assert_whole, placements_for, spread
 from tests.support.compare import about
 from tests.table import OPS, elementwise, op_named
-from tests.test_table_autograd import smooth_samples, without_nans
+from tests.table.leaves import smooth_samples, without_nans
 
 
 def each_label(condition=lambda op: True):

@@ -9,7 +9,7 @@ from tests.inductor.support import all_at_once, arguments_of, outcomes, singe_op
 from tests.support.backends import on
 from tests.support.compare import about, assert_same_strides
 from tests.table import OPS
-from tests.test_table_compile import finite, needing_gradients
+from tests.table.leaves import needing_gradients, without_nans
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -27,7 +27,7 @@ def keeps(request, monkeypatch):
 
 
 def samples_on(device, ops):
-    return [needing_gradients(op, finite(op.samples()[0]).to(device)) for op in ops]
+    return [needing_gradients(op, without_nans(op.samples()[0]).to(device)) for op in ops]
 
 
 def assert_close(ops, actual, expected):

@@ -5,8 +5,8 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 import singe_ops
+from tests.support.dispatch import autocast
 from tests.table.op import tensors_in
-from tests.test_autocast import autocast
 from tests.transformers_integration.models import HEAD_DIM, build
 
 

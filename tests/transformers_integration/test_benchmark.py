@@ -11,7 +11,7 @@ from benchmarks.model.rows import ROWS
 
 
 def test_every_row_is_checked_and_timed(tmp_path, monkeypatch):
-    monkeypatch.delitem(contenders.RIVALS, contenders.LIGER)  # It needs a GPU.
+    monkeypatch.delitem(contenders.PATCHES, contenders.LIGER)  # It needs a GPU.
     path = tmp_path / "model.json"
     assert main(["--device", "cpu", "--json", str(path)]) == 0
     rows = json.loads(path.read_text())["rows"]
