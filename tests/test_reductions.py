@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 
 import pytest
 import torch
@@ -128,3 +129,27 @@ def test_a_split_sum_repeats_its_bits(device):
 def test_an_empty_list_of_dims_means_what_it_does_in_torch(name, device):
     x = torch.tensor([[0.0, 1, 2], [3, 4, 5]])
     assert_within(getattr(singe_ops, name)(x.to(device), []), getattr(torch, name)(x, []))
+
+
+@pytest.mark.sanitize
+@on_kernels
+@pytest.mark.parametrize("length", [160, 83], ids=["whole_packs", "ragged"])
+@pytest.mark.parametrize(
+    ("name", "dim", "walk"),
+    [
+        ("sum", (0, 1, 2), "kReduced, kStriped"),
+        ("argmax", None, "kReduced, kStriped"),
+        ("sum", 1, "kKept, kStriped"),
+        ("sum", 2, "kReduced, k(Even|Ragged)"),
+        ("sum", 0, "kKept, k(Even|Ragged)"),
+    ],
+)
+def test_inputs_with_different_fastest_dims(name, dim, walk, length, device):
+    def function(a, b):
+        return getattr(a - b, name)(dim)
+
+    a = torch.randint(-99, 99, (37, 19, length), dtype=torch.int16)
+    b = torch.randint(-99, 99, (length, 19, 37), dtype=torch.int16).permute(2, 1, 0)
+    fused, given = singe_ops.fuse(function), (a.to(device), b.to(device))
+    assert re.search(walk, singe_ops.plan(fused, *given).launches[0].variant)
+    assert torch.equal(fused(*given).cpu(), function(a, b))

@@ -18,11 +18,12 @@ enum Access {
   kScattered,  // one instruction an element, each located by itself
 };
 
-// How the rows of the outputs divide into packs.
+// How rows divide into packs.
 enum Walk {
   kEven,     // no pack breaks
   kRagged,   // packs start at multiples of the width, and some break
   kShifted,  // each output row starts its packs where its address is aligned
+  kStriped,  // a few packs of every row come before the next few of any
 };
 
 template <int kSlot, class Layout, Access kAccess, int kWidth>

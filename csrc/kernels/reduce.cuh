@@ -16,7 +16,8 @@ namespace singe {
 struct alignas(8) ReduceShape {
   Index kept_slots, reduced_slots;  // a slot is a pack on the packed side, an element on the other
   Index row_length;                 // packs do not cross rows of the packed side
-  Divider<Index> slots_per_row;
+  Divider<Index> slots_per_row;     // or of a stripe of it
+  Divider<Index> rows;
   Index slots_per_split;
   // A thread's number is (far reduced lane, kept lane, near reduced lane), the last fastest.
   Divider<u32> near_lanes, kept_lanes;
@@ -108,8 +109,13 @@ struct Reduce<Program, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit,
     } else if constexpr (kWalk == kEven) {
       return {slot * kWidth, exists ? u32(kWidth) : 0};
     } else {
-      const Index column = slots_per_row.take(slot) * kWidth;
-      return {slot * row_length + column,
+      Index column = slots_per_row.take(slot) * kWidth, row = slot;
+      if constexpr (kWalk == kStriped) {
+        row = rows.take(slot);
+        column += slot * slots_per_row.divisor * kWidth;
+        exists &= column < row_length;
+      }
+      return {row * row_length + column,
               exists ? u32(smaller<Index>(row_length - column, kWidth)) : 0};
     }
   }

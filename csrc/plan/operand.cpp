@@ -171,7 +171,7 @@ std::string_view name_of(Access access) {
 }
 
 std::string_view name_of(Walk walk) {
-  constexpr std::string_view kNames[] = {"kEven", "kRagged", "kShifted"};
+  constexpr std::string_view kNames[] = {"kEven", "kRagged", "kShifted", "kStriped"};
   return kNames[static_cast<int>(walk)];
 }
 

@@ -8,7 +8,7 @@
 namespace singe {
 
 enum class Access : uint8_t { kAligned, kResident, kWindow, kBroadcast, kTwoRows, kScattered };
-enum class Walk : uint8_t { kEven, kRagged, kShifted };
+enum class Walk : uint8_t { kEven, kRagged, kShifted, kStriped };
 
 std::string_view name_of(Access access);
 std::string_view name_of(Walk walk);

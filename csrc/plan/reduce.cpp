@@ -73,11 +73,14 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   const CombinerTraits combiner = combiner_of(program, launch.wide_index);
   const Matrix matrix(problem, leader, combiner.state_bytes);
   const Role packed_role = problem.dims[0].role;
-  reorder(problem,
-          order_by(problem.rank(), [&](int d) { return problem.dims[d].role != packed_role; }));
+  reorder(
+      problem, order_by(problem.rank(), [&](int d) {
+        return d == 0 || d == matrix.striped_dim ? 0 : problem.dims[d].role == packed_role ? 1 : 2;
+      }));
   const int width = launch.width = matrix.width;
   const int kept_width = matrix.along_reduced ? 1 : width;
   const bool even = matrix.row_length % width == 0;
+  const Walk walk = matrix.striped_dim > 0 ? Walk::kStriped : even ? Walk::kEven : Walk::kRagged;
 
   const int loaded = bytes_loaded(problem, width);
   const int affordable =
@@ -112,6 +115,7 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   launch.put_index(matrix.reduced_slots);
   launch.put_index(matrix.row_length);
   launch.put_divider(matrix.slots_per_row);
+  launch.put_divider(matrix.rows);
   launch.put_index(rounds_per_split * round);
   launch.put_divider(seating.near, true);
   launch.put_divider(seating.kept, true);
@@ -125,9 +129,9 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   const ProgramOutput& result = program.outputs[0];
   launch.spell("Reduce<Program, ", combiner.name, "<",
                traits(program.nodes[result.node].dtype).device_type,
-               matrix.along_reduced ? ">, kReduced, " : ">, kKept, ",
-               name_of(even ? Walk::kEven : Walk::kRagged), ", ", width, ", ", seating.owned, ", ",
-               seating.unroll, splits > 1 ? ", true, " : ", false, ", positions.sizes.size(), ", ");
+               matrix.along_reduced ? ">, kReduced, " : ">, kKept, ", name_of(walk), ", ", width,
+               ", ", seating.owned, ", ", seating.unroll, splits > 1 ? ", true, " : ", false, ",
+               positions.sizes.size(), ", ");
   std::vector<Access> access;
   for (const Operand& input : problem.inputs()) {
     access.push_back(access_for(input, runs_of(problem, input), width, even));

@@ -40,11 +40,9 @@ bool lies_across(const Problem& problem, const Operand& operand) {
   return false;
 }
 
-// The first operand that lies across rows, and is too large to leave to the caches.
 const Operand* find_crossing(const Problem& problem) {
   const auto found = std::ranges::find_if(problem.operands, [&](const Operand& operand) {
-    return lies_across(problem, operand) &&
-           footprint(problem, operand) * 4 >= problem.elements() * size_of(operand.dtype);
+    return lies_across(problem, operand) && is_large(problem, operand);
   });
   return found == problem.operands.end() ? nullptr : &*found;
 }
@@ -121,7 +119,8 @@ bool suits_row_strategy(const Problem& problem) {
   if (problem.dim_with(Role::kRow) < 0 || problem.program->row_steps > kMostRowSteps) return false;
   const Operand* crossing =
       problem.elements() < kSmallestInPasses ? nullptr : find_crossing(problem);
-  return (crossing ? rows_within(kPackBytes, *crossing) : 1) * problem.dims[0].size <= kLongestRow;
+  const int least_bytes = lies_across(problem, problem.outputs()[0]) ? kSector : kPackBytes;
+  return (crossing ? rows_within(least_bytes, *crossing) : 1) * problem.dims[0].size <= kLongestRow;
 }
 
 int64_t summing_teams(int64_t rows, int64_t length, const Target& target) {

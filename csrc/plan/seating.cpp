@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "plan/box.h"
 #include "plan/operand.h"
 
 namespace singe {
@@ -9,6 +10,10 @@ namespace {
 
 constexpr int kMaxThreads = 512;
 constexpr int kRowBytes = 256;  // that a block reads side by side, if it can
+// Where another input lies across the leader, so many threads follow the leader's rows, and the
+// next ones follow that input. Four were up to 17% slower on an H100.
+constexpr int kCrossingLanes = 8;
+constexpr int kCrossingRows = 16;  // that make a sector of halves
 // Outputs go to more threads until there are this many waves of them, so that the last hardly
 // counts.
 constexpr int kWaves = 3;
@@ -24,7 +29,7 @@ int window_for(int64_t row_length, int widest) {
   return width;
 }
 
-bool is_large(const Matrix& matrix, Appetite appetite, int64_t resident) {
+bool fills_gpu(const Matrix& matrix, Appetite appetite, int64_t resident) {
   return matrix.kept_slots * matrix.reduced_slots >= resident * appetite.loads;
 }
 
@@ -37,10 +42,19 @@ Seating seat_threads(const Matrix& matrix, Appetite appetite, int threads, int64
   const int64_t line = std::max(kLineBytes / matrix.pack_bytes, 1);
 
   Seating seating = {.threads = threads};
-  if (!matrix.along_reduced) {
+  if (matrix.crossed && matrix.along_reduced) {
+    seating.near = std::min<int64_t>(useful, kCrossingLanes);
+    const int64_t across = std::min<int64_t>(matrix.kept_slots, kCrossingRows);
+    seating.far = std::clamp<int64_t>(needed / seating.near, 1, threads / (seating.near * across));
+  } else if (matrix.crossed) {
+    seating.far =
+        std::min(useful, threads / std::min<int64_t>(matrix.slots_per_row, kCrossingLanes));
+  } else if (matrix.striped_dim > 0 && !matrix.along_reduced) {
+    seating.far = std::min<int64_t>(needed, threads / (kCrossingLanes * kCrossingRows));
+  } else if (!matrix.along_reduced) {
     // A small problem needs its threads for the reduced side, and leaves shared lines to L2.
     const int64_t run =
-        is_large(matrix, appetite, resident) ? matrix.leading_slots : matrix.slots_per_row;
+        fills_gpu(matrix, appetite, resident) ? matrix.leading_slots : matrix.slots_per_row;
     const int64_t across = divide_up(run, divide_up(run, side_by_side));
     const int64_t coalescing = std::min(useful, matrix.interleaved ? divide_up(line, across) : 1);
     seating.far = std::min(std::max(needed, coalescing), threads / across);
@@ -73,12 +87,23 @@ Seating seat_threads(const Matrix& matrix, Appetite appetite, int threads, int64
   return seating;
 }
 
+// The fastest dim of a large input that has a sector or more between the elements of a row, or 0.
+int crossing_dim(const Problem& problem) {
+  for (const Operand& input : problem.inputs()) {
+    if (is_large(problem, input) && input.view.strides[0] * size_of(input.dtype) >= kSector)
+      return memory_order(problem, input)[0];
+  }
+  return 0;
+}
+
 }  // namespace
 
 Matrix::Matrix(const Problem& problem, const Operand& leader, int state_bytes) {
   const Dim& fastest = problem.dims[0];
   along_reduced = fastest.role == Role::kReduced;
   interleaved = problem.rank() > 1 && problem.dims[1].role != fastest.role;
+  const int crossing = crossing_dim(problem);
+  crossed = crossing > 0 && problem.dims[crossing].role != fastest.role;
   for (const Dim& dim : problem.dims) (dim.role == Role::kReduced ? reduced : kept) *= dim.size;
   row_length = std::max<int64_t>(fastest.size, 1);
 
@@ -97,14 +122,24 @@ Matrix::Matrix(const Problem& problem, const Operand& leader, int state_bytes) {
   for (int d = 1; d < problem.rank() && problem.dims[d].role == fastest.role; ++d) {
     leading_slots *= problem.dims[d].size;
   }
-  kept_slots = along_reduced ? kept : kept / row_length * slots_per_row;
-  reduced_slots = along_reduced ? reduced / row_length * slots_per_row : reduced;
+  rows = (along_reduced ? reduced : kept) / row_length;
+  int64_t slots = rows * slots_per_row;
+  // The idle slots of a last stripe must not outgrow a narrow index.
+  if (crossing > 0 && !crossed && slots > 0 && slots < 1 << 30) {
+    striped_dim = crossing;
+    interleaved = false;
+    const int64_t stripe = divide_up(slots_per_row, divide_up(slots_per_row, kCrossingLanes));
+    slots = rows * round_up(slots_per_row, stripe);
+    slots_per_row = stripe;
+  }
+  kept_slots = along_reduced ? kept : slots;
+  reduced_slots = along_reduced ? slots : reduced;
 }
 
 // Blocks that meet through memory add microseconds at the very end, so larger blocks come first.
 Seating choose_seating(const Matrix& matrix, Appetite appetite, int64_t resident) {
   Seating seating = seat_threads(matrix, appetite, 256, resident);
-  while (is_large(matrix, appetite, resident) && seating.threads < kMaxThreads &&
+  while (fills_gpu(matrix, appetite, resident) && seating.threads < kMaxThreads &&
          seating.groups * seating.threads * 10 < resident * 7) {
     seating = seat_threads(matrix, appetite, 2 * seating.threads, resident);
   }

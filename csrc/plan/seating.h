@@ -11,8 +11,12 @@ inline constexpr int kMaxStateBytes = 64;  // of all the states of a thread
 struct Matrix {
   bool along_reduced;
   bool interleaved;  // in memory, the other side comes right after a row
+  // Another large input may have another fastest dim. That is on the other side if `crossed`. Or
+  // else it is `striped_dim`: rows then go by in its order, `slots_per_row` of each at a time.
+  bool crossed;
+  int striped_dim = 0;
   int width, pack_bytes;
-  int64_t row_length, slots_per_row;
+  int64_t rows, row_length, slots_per_row;
   int64_t leading_slots;  // that come, in memory, before the first step along the other side
   int64_t kept = 1, reduced = 1;  // elements
   int64_t kept_slots, reduced_slots;
