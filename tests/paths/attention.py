@@ -75,7 +75,7 @@ PATHS = (
         "row_against_the_grain",
         r"Reduce<.*Tile<",
         "rms_norm",
-        norm(513, 4104, transposed),
+        lambda make, n: Sample(make((513, 4104), transposed), make((4104,))),
         bfloat16,
     ),
     *paths(
