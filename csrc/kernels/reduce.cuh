@@ -17,7 +17,7 @@ struct alignas(8) ReduceShape {
   Index kept_slots, reduced_slots;  // a slot is a pack on the packed side, an element on the other
   Index row_length;                 // packs do not cross rows of the packed side
   Divider<Index> slots_per_row;     // or of a stripe of it
-  Divider<Index> rows;
+  Divider<Index> rows;              // of the packed side, which a striped walk goes down
   Index slots_per_split;
   // A thread's number is (far reduced lane, kept lane, near reduced lane), the last fastest.
   Divider<u32> near_lanes, kept_lanes;

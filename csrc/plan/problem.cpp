@@ -108,11 +108,6 @@ int64_t footprint(const Problem& problem, const Operand& operand) {
   return bytes;
 }
 
-bool is_large(const Problem& problem, const Operand& operand) {
-  return operand.moves_packs() &&
-         footprint(problem, operand) * 4 >= problem.elements() * size_of(operand.dtype);
-}
-
 bool only_strided(const Problem& problem) {
   return std::ranges::all_of(problem.operands, [](const Operand& operand) {
     return operand.layout == Layout::kStrided || operand.layout == Layout::kImmediate;

@@ -1,5 +1,6 @@
 #include <bit>
 
+#include "plan/crossing.h"
 #include "plan/operand.h"
 #include "plan/planner.h"
 #include "plan/reuse.h"
@@ -8,7 +9,7 @@
 namespace singe {
 namespace {
 
-constexpr int kMaxLanes = 32;       // the elements that a thread can hold, in float32 registers
+constexpr int kMaxLanes = 32;       // the elements that each of the most threads can hold
 constexpr int kGatheredLanes = 24;  // the same, if each is loaded by itself
 constexpr int kPacksInFlight = 2;   // one was 3 to 6% slower on an H100, and four no faster
 constexpr int kMaxThreads = 1024;
@@ -19,8 +20,9 @@ constexpr int kSummingLanes = 16;
 constexpr int kSummingThreads = 512;  // on a multiprocessor
 static_assert(kSummingLanes * kSummingThreads == kLongestSummedRow);
 
-// Rows that are written side by side get a line, or half of one where a line would take a block
-// larger than this: it leaves memory idle while it computes. One sector was 10 to 15% slower.
+// A block writes a whole line of neighbouring rows if this many threads can hold them, and else
+// half a line: a larger block leaves memory idle while it computes. One sector was 10 to 15%
+// slower.
 constexpr int kSideBySideThreads = 256;
 // A smaller problem lives in L2, and waits for more launches longer than for scattered elements.
 constexpr int64_t kSmallestInPasses = 1 << 21;
@@ -30,27 +32,6 @@ int threads_for(int64_t slots, int slots_each, int most = kMaxThreads) {
 }
 
 bool is_summed(const Operand& output) { return output.layout == Layout::kSummed; }
-
-// Whether an element is nearer to one of another row than to the next of its own.
-bool lies_across(const Problem& problem, const Operand& operand) {
-  const Dims& strides = operand.view.strides;
-  for (int dim = 1; operand.moves_packs() && dim < problem.rank(); ++dim) {
-    if (problem.dims[dim].size > 1 && strides[dim] > 0 && strides[dim] < strides[0]) return true;
-  }
-  return false;
-}
-
-const Operand* find_crossing(const Problem& problem) {
-  const auto found = std::ranges::find_if(problem.operands, [&](const Operand& operand) {
-    return lies_across(problem, operand) && is_large(problem, operand);
-  });
-  return found == problem.operands.end() ? nullptr : &*found;
-}
-
-// How many rows of such an operand may share `bytes` of memory.
-int64_t rows_within(int bytes, const Operand& crossing) {
-  return std::min<int64_t>(bytes / size_of(crossing.dtype), crossing.view.strides[0]);
-}
 
 // An output that stands still along the row takes one value of each.
 bool fills_rows(const Problem& problem, const Operand& output) {
@@ -72,8 +53,8 @@ int cell_bytes(const Program& program, int rows) {
   return program.row_steps * rows * kWarpSize * sizeof(double);
 }
 
-// Where they are only read so, more than a pack's worth would leave a warp too little of each row
-// to write.
+// How many neighbouring rows a block takes together. If the outputs are not `written` across rows,
+// more than a pack's worth would leave a warp too little of each row to write.
 int rows_side_by_side(const Problem& problem, const Operand& crossing, bool written,
                       const Target& target) {
   const int64_t length = problem.dims[0].size;
@@ -89,6 +70,7 @@ int rows_side_by_side(const Problem& problem, const Operand& crossing, bool writ
   return rows;
 }
 
+// The `kSteady` of kernels/row.cuh.
 int steady_inputs(const Problem& problem) {
   int bits = 0;
   for (int slot = 0; slot < std::min<int>(problem.inputs().size(), 31); ++slot) {
@@ -118,7 +100,7 @@ void add_operands(Launch& launch, const Problem& problem, int packed_rank, const
 bool suits_row_strategy(const Problem& problem) {
   if (problem.dim_with(Role::kRow) < 0 || problem.program->row_steps > kMostRowSteps) return false;
   const Operand* crossing =
-      problem.elements() < kSmallestInPasses ? nullptr : find_crossing(problem);
+      problem.elements() < kSmallestInPasses ? nullptr : find_crossing(problem, problem.operands);
   const int least_bytes = lies_across(problem, problem.outputs()[0]) ? kSector : kPackBytes;
   return (crossing ? rows_within(least_bytes, *crossing) : 1) * problem.dims[0].size <= kLongestRow;
 }
@@ -130,8 +112,8 @@ int64_t summing_teams(int64_t rows, int64_t length, const Target& target) {
 }
 
 Launch plan_row(Problem& problem, const Target& target) {
-  // The row stays first, whatever its stride.
-  const Operand* crossing = find_crossing(problem);
+  // Rows go by in a crossing operand's order, or else the output's. The row itself stays first.
+  const Operand* crossing = find_crossing(problem, problem.operands);
   View order = (crossing ? *crossing : problem.outputs()[0]).view;
   order.strides[0] = 1;
   simplify(problem, order);
@@ -140,6 +122,7 @@ Launch plan_row(Problem& problem, const Target& target) {
   const auto summed = std::ranges::find_if(problem.outputs(), is_summed);
   const bool sums = summed != problem.outputs().end();
 
+  // Packs follow the outputs, so that stores are whole.
   const bool across = std::ranges::all_of(
       problem.outputs(), [&](const Operand& output) { return lies_across(problem, output); });
   const int side_by_side = crossing ? rows_side_by_side(problem, *crossing, across, target) : 1;
@@ -154,8 +137,8 @@ Launch plan_row(Problem& problem, const Target& target) {
   const int rows_of_pack = across ? width : 1;
   const int spacing = std::min(side_by_side / rows_of_pack, kWarpSize);
   const int64_t slots = length * rows_of_pack / width;
-  const int64_t rows = problem.elements() / (slots * width);
-  const int64_t teams = sums ? summed->view.extent : rows;
+  const int64_t row_slots = problem.elements() / (slots * width);
+  const int64_t teams = sums ? summed->view.extent : row_slots;
   const int held = sums               ? kSummingLanes
                    : across           ? kMaxLanes
                    : side_by_side > 1 ? kGatheredLanes
@@ -171,10 +154,11 @@ Launch plan_row(Problem& problem, const Target& target) {
   launch.width = width;
   launch.accumulates = true;
   launch.pack_bytes = width * largest_element(problem.operands);
+  // No operand of a problem with sums lies across its rows, so its blocks and cells stay small.
   if (sums) launch.resident_blocks = kSummingThreads / launch.threads;
   if (lanes * spacing > kWarpSize)
     launch.shared_bytes = (1 + sums) * cell_bytes(*problem.program, rows_of_pack * spacing);
-  launch.put_index(rows);
+  launch.put_index(row_slots);
   launch.put_index(slots);
   launch.put_index(std::countr_zero(unsigned(lanes)), true);
   launch.put_index(sums ? teams : 0, true);

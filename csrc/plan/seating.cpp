@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "plan/box.h"
+#include "plan/crossing.h"
 #include "plan/operand.h"
 
 namespace singe {
@@ -44,8 +45,8 @@ Seating seat_threads(const Matrix& matrix, Appetite appetite, int threads, int64
   Seating seating = {.threads = threads};
   if (matrix.crossed && matrix.along_reduced) {
     seating.near = std::min<int64_t>(useful, kCrossingLanes);
-    const int64_t across = std::min<int64_t>(matrix.kept_slots, kCrossingRows);
-    seating.far = std::clamp<int64_t>(needed / seating.near, 1, threads / (seating.near * across));
+    const int64_t abreast = std::min<int64_t>(matrix.kept_slots, kCrossingRows);
+    seating.far = std::clamp<int64_t>(needed / seating.near, 1, threads / (seating.near * abreast));
   } else if (matrix.crossed) {
     seating.far =
         std::min(useful, threads / std::min<int64_t>(matrix.slots_per_row, kCrossingLanes));
@@ -55,15 +56,15 @@ Seating seat_threads(const Matrix& matrix, Appetite appetite, int threads, int64
     // A small problem needs its threads for the reduced side, and leaves shared lines to L2.
     const int64_t run =
         fills_gpu(matrix, appetite, resident) ? matrix.leading_slots : matrix.slots_per_row;
-    const int64_t across = divide_up(run, divide_up(run, side_by_side));
-    const int64_t coalescing = std::min(useful, matrix.interleaved ? divide_up(line, across) : 1);
-    seating.far = std::min(std::max(needed, coalescing), threads / across);
+    const int64_t abreast = divide_up(run, divide_up(run, side_by_side));
+    const int64_t coalescing = std::min(useful, matrix.interleaved ? divide_up(line, abreast) : 1);
+    seating.far = std::min(std::max(needed, coalescing), threads / abreast);
   } else if (matrix.interleaved && matrix.slots_per_row < line &&
              matrix.reduced_slots > matrix.slots_per_row) {
     seating.near = std::min<int64_t>(ceil_power(matrix.slots_per_row), kWarpSize);
-    const int64_t across =
+    const int64_t abreast =
         std::min(matrix.kept_slots, std::max<int64_t>(side_by_side / seating.near, 1));
-    seating.far = std::clamp<int64_t>(needed / seating.near, 1, threads / (seating.near * across));
+    seating.far = std::clamp<int64_t>(needed / seating.near, 1, threads / (seating.near * abreast));
   } else {
     const int64_t lanes = std::min<int64_t>(std::max(needed, std::min(useful, line)), threads);
     seating.near = std::min<int64_t>(lanes, kWarpSize);
@@ -87,13 +88,11 @@ Seating seat_threads(const Matrix& matrix, Appetite appetite, int threads, int64
   return seating;
 }
 
-// The fastest dim of a large input that has a sector or more between the elements of a row, or 0.
+// The fastest dim of a crossing input, or 0 if there is none that wastes sectors.
 int crossing_dim(const Problem& problem) {
-  for (const Operand& input : problem.inputs()) {
-    if (is_large(problem, input) && input.view.strides[0] * size_of(input.dtype) >= kSector)
-      return memory_order(problem, input)[0];
-  }
-  return 0;
+  const Operand* input = find_crossing(problem, problem.inputs());
+  const bool far_apart = input && input->view.strides[0] * size_of(input->dtype) >= kSector;
+  return far_apart ? memory_order(problem, *input)[0] : 0;
 }
 
 }  // namespace

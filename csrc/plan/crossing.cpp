@@ -1,0 +1,25 @@
+#include "plan/crossing.h"
+
+namespace singe {
+
+bool lies_across(const Problem& problem, const Operand& operand) {
+  const Dims& strides = operand.view.strides;
+  for (int dim = 1; operand.moves_packs() && dim < problem.rank(); ++dim) {
+    if (problem.dims[dim].size > 1 && strides[dim] > 0 && strides[dim] < strides[0]) return true;
+  }
+  return false;
+}
+
+const Operand* find_crossing(const Problem& problem, std::span<const Operand> operands) {
+  const auto found = std::ranges::find_if(operands, [&](const Operand& operand) {
+    return lies_across(problem, operand) &&
+           footprint(problem, operand) * 4 >= problem.elements() * size_of(operand.dtype);
+  });
+  return found == operands.end() ? nullptr : &*found;
+}
+
+int64_t rows_within(int bytes, const Operand& crossing) {
+  return std::min<int64_t>(bytes / size_of(crossing.dtype), crossing.view.strides[0]);
+}
+
+}  // namespace singe
