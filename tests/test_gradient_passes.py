@@ -173,6 +173,29 @@ def test_ties_and_zeros_are_counted_along_any_dim(name, shape, dim, device):
     assert_gradients(ours, reference, [x], device)
 
 
+def test_a_computed_maximum_is_found_again_over_the_first_dim(device):
+    def peak(x):
+        return torch.nn.functional.gelu(x).amax(0)
+
+    assert_gradients(singe_ops.fuse(peak), peak, [torch.randn(64, 40)], device)
+
+
+@pytest.mark.parametrize("rows", [3, 1], ids=["dense", "expanded"])
+def test_a_maximums_gradient_is_a_contiguous_tensor_of_its_own(rows, device):
+    x = torch.randn(rows, 4, device=device).expand(3, 4).requires_grad_()
+    (gradient,) = torch.autograd.grad(singe_ops.amax(x, 0).sum(), x)
+    assert gradient.is_contiguous()
+    assert not gradient._is_view()
+
+
+def test_leaves_under_one_maximum_accumulate_apart(device):
+    a, b = (torch.randn(3, 4, device=device, requires_grad=True) for _ in range(2))
+    peak = singe_ops.fuse(lambda a, b: (a + b).amax(0))
+    for _ in range(2):
+        peak(a, b).sum().backward()
+    assert a.grad.sum() == b.grad.sum() == 8
+
+
 def test_a_reduction_for_training_still_names_itself():
     x = torch.ones(3, 4, dtype=torch.bfloat16, requires_grad=True)
     with pytest.raises(IndexError, match="singe::logsumexp: expected dim"):

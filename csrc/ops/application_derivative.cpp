@@ -1,5 +1,6 @@
 // The derivative of an application: the derived programs, applied through `singe::fused`.
 #include "ops/application.h"
+#include "ops/backend.h"
 #include "ops/dtypes.h"
 #include "program/derivative.h"
 
@@ -7,6 +8,17 @@ namespace singe {
 namespace {
 
 using Indices = std::vector<int>;
+
+Tensor swapped_with_last(const Tensor& tensor, int dim) {
+  return dim + 1 < tensor.dim() ? tensor.transpose(dim, -1) : tensor;
+}
+
+// Whether a program on transposed views of `input` gives the same bits and strides as on `input`,
+// at no more cost. ATen's bits depend on layout, and a subclass may have sharded the dim.
+bool may_be_transposed(const Tensor& input) {
+  return input.defined() && !input.key_set().has(c10::DispatchKey::Python) &&
+         backend_for(input.device()) && std::ranges::count(input.strides(), 0) == 0;
+}
 
 class Linearization {
  public:
@@ -73,25 +85,26 @@ class Linearization {
         arguments.push_back(
             group.reduces ? with_kept_dims(gradient, group).expand_symint(group.sizes) : gradient);
       }
-      const auto turned = [&](const Tensor& tensor) {
-        return row && *row + 1 < tensor.dim() ? tensor.transpose(*row, -1) : tensor;
-      };
       for (IValue& argument : arguments) {
-        if (row && argument.isTensor()) argument = turned(argument.toTensor());
+        if (row && argument.isTensor()) argument = swapped_with_last(argument.toTensor(), *row);
       }
 
       for (const Batch& batch : batches_of(active, part, group.sizes)) {
         const auto& [computed, places] =
             pullback(*part.program, batch.dense, batch.summed, row.has_value());
-        const Tensors outputs =
-            computed ? call_program(*computed, arguments, batch.dims) : Tensors();
+        Tensors outputs = computed ? call_program(*computed, arguments, batch.dims) : Tensors();
+        for (Tensor& output : outputs) {
+          // Nothing else holds it, so the caller need not get a view, with the limits of one.
+          const c10::impl::ExcludeDispatchKeyGuard untracked(c10::DispatchKey::ADInplaceOrView);
+          if (row) output = swapped_with_last(output, *row);
+        }
         for (size_t index = 0; index < places.size(); ++index) {
           const size_t place = places[index], dense = batch.dense.size();
           const int input =
               part.sources[index < dense ? batch.dense[index] : batch.summed[index - dense]];
           Tensor gradient = place < arguments.size() ? arguments[place].toTensor()
                                                      : outputs[place - arguments.size()];
-          gradient = index < dense ? turned(gradient) : gradient.view_symint(input_sizes_[input]);
+          if (index >= dense) gradient = gradient.view_symint(input_sizes_[input]);
           Tensor& total = results[tensor_index_[input]];
           total = total.defined() ? call_op("add", {total, gradient, 1})[0] : gradient;
         }
@@ -165,14 +178,12 @@ class Linearization {
     return groups;
   }
 
-  // The dim of a reduction whose gradient can sum its statistics as it goes, with that dim as the
-  // rows. A tensor subclass keeps the separate sums, which it can take of a sharded dim.
+  // The one dim of a reduction, if its gradient can sum its statistics along it as it goes.
   std::optional<int> row_dim(const Subprogram& part, const Group& group,
                              const Tensors& inputs) const {
     const auto turns_with_the_rest = [&](int source) {
       if (tensor_index_[source] < 0) return program_.inputs[source].kind == Kind::number;
-      const Tensor& input = inputs[tensor_index_[source]];
-      return input.defined() && !input.key_set().has(c10::DispatchKey::Python) &&
+      return may_be_transposed(inputs[tensor_index_[source]]) &&
              same_sizes(input_sizes_[source], group.sizes);
     };
     const int rank = group.sizes.size();
