@@ -150,7 +150,9 @@ int64_t choose_splits(const Seating& seating, int64_t resident) {
   if (seating.rounds <= 3) return 1;
   const int64_t blocks = resident / seating.threads;
   int64_t splits = blocks / seating.groups;
-  if (splits * seating.groups * 10 < blocks * 8 && splits > 0) splits = 2 * blocks / seating.groups;
+  const bool leaves_idle = splits > 0 && splits * seating.groups * 10 < blocks * 8;
+  if (leaves_idle && (splits == 1 || seating.rounds >= 16 * splits))
+    splits = 2 * blocks / seating.groups;
   return std::clamp<int64_t>(splits, 1, std::min<int64_t>(seating.rounds, kMaxSplits));
 }
 

@@ -42,7 +42,7 @@ struct Appetite {
 Seating choose_seating(const Matrix& matrix, Appetite appetite, int64_t resident);
 
 // How many blocks share each group of outputs: as many as can all run at once, or in two waves if
-// one would leave much of the GPU idle.
+// one would leave much of the GPU idle for long.
 int64_t choose_splits(const Seating& seating, int64_t resident);
 
 }  // namespace singe
