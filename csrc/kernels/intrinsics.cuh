@@ -112,6 +112,14 @@ SINGE_FN const T* through_l1(const T* parameter) {
   return parameter;
 }
 
+// Keeps the computing of an offset out of the condition that its load is under. In there, each load
+// would fetch the strides from the constant cache again.
+SINGE_FN u32 computed_here(u32 offset) {
+  asm volatile("" : "+r"(offset));
+  return offset;
+}
+SINGE_FN u64 computed_here(u64 offset) { return offset; }  // for want of registers
+
 SINGE_FN u64 atomic_load(const u64* word) { return *static_cast<const volatile u64*>(word); }
 SINGE_FN void atomic_replace(u64* word, u64 expected, u64 value) {
   atomicCAS(word, expected, value);

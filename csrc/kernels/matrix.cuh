@@ -23,9 +23,9 @@ struct Matrix : LayoutOf<T> {
 
   SINGE_FN Index offset(Cell cell) const { return packed(cell.packed) + other(cell.other); }
   SINGE_FN Place<T> locate(Cell cell) const {
-    return {data + offset(cell), packed.run(cell.packed), end};
+    return {data + computed_here(offset(cell)), packed.run(cell.packed), end};
   }
-  SINGE_FN T element(Cell cell) const { return load(locate(cell).address); }
+  SINGE_FN T element(Cell cell) const { return load(data + offset(cell)); }
 };
 
 }  // namespace singe

@@ -41,8 +41,8 @@ struct Input {
 
   Layout layout;
 
-  // Starts reading `count` elements at `index`. If `kMayBreak`, they may not all lie in one run of
-  // the layout; it then reads nothing and returns false.
+  // Starts reading `count` elements at `index`, which may be none. If `kMayBreak`, they may not all
+  // lie in one run of the layout; it then reads nothing and returns false.
   template <bool kMayBreak, class At>
   SINGE_FN bool fetch(At index, u32 count, Fetched& fetched) const {
     auto& held = fetched.held;
@@ -62,6 +62,7 @@ struct Input {
       }
     } else {
       const Place<T> place = layout.locate(index);
+      if (count == 0) return true;
       if (kMayBreak && place.run < count) return false;
       if constexpr (Layout::kHasHoles) {
         if (!place.address) {

@@ -151,9 +151,10 @@ struct Reduce<Program, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit,
   SINGE_FN void fetch(const Span& kept, const Span& reduced, Fetched& fetched) const {
     const Span& packed = kAlong == kKept ? kept : reduced;
     const Span& other = kAlong == kKept ? reduced : kept;
-    if (packed.count == 0 || other.count == 0) return;
+    const bool exists = packed.count > 0 && other.count > 0;
+    const u32 count = !exists ? 0 : kWalk == kEven ? kWidth : packed.count;
     const Cell cell = {packed.first, other.first};
-    (In::template fetch<false>(cell, kWalk == kEven ? kWidth : packed.count, fetched), ...);
+    (In::template fetch<false>(cell, count, fetched), ...);
   }
 
   SINGE_FN void absorb(State* states, const Span (&reduced)[kUnroll],

@@ -101,10 +101,6 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   launch.pack_bytes = matrix.pack_bytes;
   if (program.nodes.size() <= 32 && loaded <= kBytesInFlight)
     launch.resident_blocks = kResidentThreads / launch.threads;
-  // Single elements take few registers, and their loads need more threads to hide them.
-  if (width == 1 && program.nodes.size() <= 4 && problem.inputs().size() == 1 &&
-      !launch.wide_index && !finds_position(program.outputs[0].combiner))
-    launch.resident_blocks += launch.resident_blocks / 2;
   if (seating.far > 1) launch.shared_bytes = launch.threads * thread_state_bytes;
   if (splits > 1) {
     launch.workspace_bytes =

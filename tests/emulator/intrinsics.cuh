@@ -93,6 +93,11 @@ const T* through_l1(const T* parameter) {
   return parameter;
 }
 
+template <class Int>
+Int computed_here(Int offset) {
+  return offset;
+}
+
 // Fibers switch only at barriers, so every access is atomic.
 inline u64 atomic_load(const u64* word) {
   u64 value;
