@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Literal
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from singe_ops._overloads import Overload, call, ops
+from singe_ops._overloads import Direct, call, ops
 
 # Each argument costs about 0.2 µs to convert, so those at their default are left out.
 _rope: Callable[..., tuple[Tensor, Tensor]] = ops.rope.default
 _rope_like: Callable[..., tuple[Tensor, Tensor]] = ops._rope_like.default
-_rms_norm: Overload = ops.rms_norm.default
+_rms_norm: Direct = ops.rms_norm.default._op
 
 
 def rope(
@@ -41,7 +42,7 @@ def rms_norm(
 
     The result has the dtype of `x`, whatever that of `weight`.
     """
-    if out is None and weight_offset == 0.0:
+    if out is None and weight_offset == 0.0 and not is_dynamo_compiling():
         return _rms_norm(x, weight, eps)
     return call(ops.rms_norm, out, x, weight, eps, weight_offset)
 

@@ -2,11 +2,12 @@
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from singe_ops._overloads import (
+    Direct,
     Number,
     Operand,
-    Overload,
     call,
     call_binary,
     call_overload,
@@ -15,7 +16,7 @@ from singe_ops._overloads import (
     overload_for,
 )
 
-_masked_fill: Overload = ops.masked_fill.default
+_masked_fill: Direct = ops.masked_fill.default._op
 
 
 def add(a: Operand, b: Operand, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
@@ -196,7 +197,7 @@ def masked_fill(x: Tensor, mask: Tensor, value: Operand, *, out: Tensor | None =
 
     `mask` is bool or uint8. `value` is a number or a 0-d tensor, which is read without a sync.
     """
-    if out is None and type(value) is float:
+    if out is None and type(value) is float and not is_dynamo_compiling():
         return _masked_fill(x, mask, value)
     overload = "Tensor" if isinstance(value, Tensor) else "default"
     return call_overload(ops.masked_fill, overload, out, x, mask, value)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from singe_ops._overloads import Number, Overload, call, ops
+from singe_ops._overloads import Direct, Number, call, ops
 
-_concat: Overload = ops.concat.default._op
-_repeat_kv: Overload = ops.repeat_kv.default
+_concat: Direct = ops.concat.default._op
+_repeat_kv: Direct = ops.repeat_kv.default._op
 
 
 def concat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Tensor:
@@ -23,7 +23,9 @@ def repeat_kv(x: Tensor, n_rep: int, *, out: Tensor | None = None) -> Tensor:
 
     Output head `h` is input head `h // n_rep`.
     """
-    return _repeat_kv(x, n_rep) if out is None else call(ops.repeat_kv, out, x, n_rep)
+    if out is None and not is_dynamo_compiling():
+        return _repeat_kv(x, n_rep)
+    return call(ops.repeat_kv, out, x, n_rep)
 
 
 def materialize(x: Tensor, *, out: Tensor | None = None) -> Tensor:

@@ -15,16 +15,20 @@ import singe_ops._native  # noqa: F401 (registers the ops)
 
 Number: TypeAlias = bool | int | float | complex
 Operand: TypeAlias = Tensor | Number
-# The ops of a decode step call one directly, which saves the 0.2 µs of a helper's frame. Its
-# `_op` saves as much again, but Dynamo cannot trace that.
-Overload: TypeAlias = Callable[..., Tensor]
+# An overload's `_op`: the same call without a Python frame of 0.3 µs, which Dynamo cannot trace.
+# The ops of a decode step keep theirs at hand, and so save a helper's frame as well.
+Direct: TypeAlias = Callable[..., Tensor]
 
 ops: Any = torch.ops.singe
 
 
 def call(op: Any, out: Tensor | None, *args: Any) -> Tensor:
     """Calls an op's default overload, or its twin that writes to `out`."""
-    result: Tensor = op.default(*args) if out is None else op.out(*args, out=out)
+    result: Tensor
+    if out is None and not is_dynamo_compiling():
+        result = op.default._op(*args)
+    else:
+        result = call_overload(op, "default", out, *args)
     return result
 
 
@@ -33,23 +37,20 @@ def call_overload(op: Any, name: str, out: Tensor | None, *args: Any, **options:
     if out is not None:
         name = "out" if name == "default" else f"{name}_out"
         options["out"] = out
-    result: Tensor = getattr(op, name)(*args, **options)
+    overload = getattr(op, name)
+    result: Tensor = (overload if is_dynamo_compiling() else overload._op)(*args, **options)
     return result
 
 
 def call_binary(op: Any, out: Tensor | None, a: Operand, b: Operand) -> Tensor:
     """Calls an op of two operands, either of which may be a number."""
-    result: Tensor
-    if out is None and isinstance(a, Tensor) and isinstance(b, Tensor):
-        result = op.default(a, b)
-    elif is_dynamo_compiling() and op is not ops.pow:  # a number is another exponent than a tensor
-        a, b = _unless_changing(a, b), _unless_changing(b, a)
-        result = call_overload(op, overload_for(op, a, b), out, a, b)
+    if is_dynamo_compiling():
+        if op is not ops.pow:  # a number is another exponent than a tensor
+            a, b = _unless_changing(a, b), _unless_changing(b, a)
     elif out is None and isinstance(a, Tensor):
-        result = op.Tensor_Scalar(a, b)
-    else:
-        result = call_overload(op, overload_for(op, a, b), out, a, b)
-    return result
+        result: Tensor = (op.default if isinstance(b, Tensor) else op.Tensor_Scalar)._op(a, b)
+        return result
+    return call_overload(op, overload_for(op, a, b), out, a, b)
 
 
 def _unless_changing(operand: Operand, other: Operand) -> Operand:

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from singe_ops._overloads import Overload, call, call_overload, ops
+from singe_ops._overloads import Direct, call, call_overload, ops
 
-_argmax: Overload = ops.argmax.default._op
+_argmax: Direct = ops.argmax.default._op
 
 Dims: TypeAlias = int | Sequence[int] | None
 
 
-def _listed(dim: Dims) -> Sequence[int] | None:
-    """The schema takes a bare int too, but not the symbolic one that `torch.compile` may pass."""
-    return [dim] if isinstance(dim, int) else dim
+def _listed(dim: Dims) -> Dims:
+    """A bare int is quicker to pass, but the schema refuses a symbolic one."""
+    return [dim] if is_dynamo_compiling() and isinstance(dim, int) else dim
 
 
 def _call_in(dtype: torch.dtype | None, op: Any, out: Tensor | None, *args: Any) -> Tensor:

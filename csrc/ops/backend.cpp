@@ -44,6 +44,24 @@ struct Scratch {
   std::mt19937_64 tags{std::random_device{}()};
 };
 
+// Allocators serve the current device. torch's own guard puts the earlier one back even if it is
+// the same, which takes 0.2 µs in the driver.
+class DeviceScope {
+ public:
+  explicit DeviceScope(c10::Device device)
+      : devices_(*c10::impl::getDeviceGuardImpl(device.type())),
+        earlier_(devices_.exchangeDevice(device)),
+        changed_(earlier_ != device) {}
+  ~DeviceScope() {
+    if (changed_) devices_.uncheckedSetDevice(earlier_);
+  }
+
+ private:
+  const c10::impl::DeviceGuardImplInterface& devices_;
+  c10::Device earlier_;
+  bool changed_;
+};
+
 thread_local Backend* meta_backend = nullptr;
 thread_local bool tracing = false;
 std::atomic<Backend*> cpu_backend = nullptr;
@@ -60,7 +78,7 @@ void Backend::solve(Problem problem, c10::Device device) {
   for (Step& step : plans.find(bindings.shape, problem, gpu)) {
     c10::DataPtr workspace;
     if (step.launch.workspace_bytes > 0 && !device.is_meta()) {
-      const c10::DeviceGuard guard(device);
+      const DeviceScope scope(device);
       workspace = c10::GetAllocator(device.type())->allocate(step.launch.workspace_bytes);
       bindings.values[kRendezvousSlot] = reinterpret_cast<uintptr_t>(workspace.get());
       // One bit of the tag is always set, since a wiped counter is zero.
@@ -91,7 +109,7 @@ Tensor allocate(const Shape& shape, ScalarType dtype, c10::Device device) {
   }
   // Past the dispatcher, as ATen's own kernels do: it is faster, and deterministic mode does not
   // fill memory that is about to be written.
-  const c10::DeviceGuard guard(device);
+  const DeviceScope scope(device);
   return at::detail::empty_strided_generic(
       c10::asIntArrayRefUnchecked(shape.sizes), c10::asIntArrayRefUnchecked(shape.strides),
       c10::GetAllocator(at::kCUDA), c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype);
