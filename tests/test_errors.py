@@ -5,6 +5,8 @@ After changing a message, run this file with EXPECTTEST_ACCEPT=1 and review the 
 
 # ruff: noqa: E501
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,6 +15,7 @@ from torch import ones
 
 import singe_ops as singe
 from tests.support.backends import on_kernels
+from tests.table import each_op
 
 
 def report(calls):
@@ -106,7 +109,7 @@ RuntimeError: singe::pack_downsample_2d: expected x of shape [rows, cols], but g
 RuntimeError: singe::pack_downsample_2d: expected a factor of at least 1, but got 0
 RuntimeError: singe::pack_downsample_2d: expected a factor that divides the 6 rows of x, but got 4
 RuntimeError: singe::copy_: expected src to broadcast to the shape [2, 3] of dst, but got [2]
-NotImplementedError: singe::materialize: expected plain strided tensors, but got torch.sparse.FloatTensor
+NotImplementedError: singe::materialize: expected a plain strided tensor for x, but got torch.sparse.FloatTensor
 """,
     )
 
@@ -378,3 +381,23 @@ def test_a_freed_storage_is_refused_before_a_kernel_reads_it(device):
     with pytest.raises(RuntimeError, match="outside its storage"):
         singe.add(x, 1)
     assert singe.add(ones(1, device=device), 1).item() == 2
+
+
+@each_op(lambda op: op.name not in ("concat", "fused", "fused_"))  # these take lists
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+def test_a_tensor_that_is_missing_or_sparse_is_named(op):
+    overload, sample = op.dispatched(op.samples()[0])
+    arguments = overload._schema.arguments
+    places = [i for i, argument in enumerate(arguments) if str(argument.type) == "Tensor"]
+    for place, wrong in itertools.product(places, (None, ones(2, 2).to_sparse_csr())):
+        given = [*sample.args[:place], wrong, *sample.args[place + 1 :]]
+        expected = rf"singe::{op.name}: expected a.* tensor for {arguments[place].name}, but got"
+        with pytest.raises(RuntimeError, match=expected):
+            overload(*given, **sample.kwargs)
+
+
+def test_a_sparse_piece_and_a_missing_destination_are_named():
+    with pytest.raises(NotImplementedError, match="strided tensor for tensors, but got"):
+        singe.concat([ones(2), ones(2).to_sparse()])
+    with pytest.raises(RuntimeError, match="singe::add: expected a tensor for out, but got None"):
+        torch.ops.singe.add.out(ones(2), ones(2), out=None)

@@ -60,10 +60,6 @@ bool may_share_memory(const Tensor& a, const Tensor& b) {
 c10::Device common_device(const TensorRefs& operands, bool host_scalars) {
   std::optional<c10::Device> device;
   for (const Tensor* operand : operands) {
-    SINGE_REQUIRE_AS(
-        Unsupported,
-        operand->layout() == at::kStrided && !operand->is_quantized() && !operand->is_nested(),
-        "expected plain strided tensors, but got ", operand->toString());
     if (host_scalars && is_host_scalar(*operand)) continue;
     if (!device) device = operand->device();
     SINGE_REQUIRE(operand->device() == *device, "expected all tensors on one device, but got ",

@@ -43,11 +43,33 @@ struct Frame {
   Arguments arguments, destinations;
 };
 
+void require_plain_tensors(const IValue& value, const std::string& argument) {
+  if (value.isList()) {
+    for (const IValue& element : value.toListRef()) require_plain_tensors(element, argument);
+  } else if (value.isTensor()) {
+    const Tensor& tensor = value.toTensor();
+    // Python lets None through for any tensor.
+    SINGE_REQUIRE(tensor.defined(), "expected a tensor for ", argument, ", but got None");
+    SINGE_REQUIRE_AS(
+        Unsupported,
+        tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(),
+        "expected a plain strided tensor for ", argument, ", but got ", tensor.toString());
+  }
+}
+
 void run(const Definition& definition, const c10::OperatorHandle& op, c10::DispatchKeySet,
          Stack& stack) {
   Frame frame(definition, op, stack);
+  // No view that an op takes of its arguments outlives the call, so torch need not track any.
+  const at::AutoDispatchBelowADInplaceOrView below;
   Call call(frame.arguments, frame.destinations, definition.writes == Writes::kOut);
-  with_errors_named(definition.name, [&] { definition.run(call); });
+  with_errors_named(definition.name, [&] {
+    const IValue* value = &stack[stack.size() - frame.schema.arguments().size()];
+    for (const c10::Argument& argument : frame.schema.arguments()) {
+      require_plain_tensors(*value++, argument.name());
+    }
+    definition.run(call);
+  });
   frame.finish(call.results);
 }
 
