@@ -43,12 +43,13 @@ def test_an_output_may_read_no_input(device):
 
 
 def test_a_result_beside_an_integer_update_does_not_lose_its_gradient_silently():
-    start = ("%0 = tensor int64", "%1 = tensor float32", "output %0")
-    count, x = torch.zeros(3, dtype=torch.int64), torch.ones(3, requires_grad=True)
+    start = ("%0 = tensor int64", "%1 = tensor float32", "%2 = neg %0", "output %2")
+    count, x = torch.ones(3, dtype=torch.int64), torch.ones(3, requires_grad=True)
 
     def run(*lines):
         return torch.ops.singe.fused_(program(*start, *lines), [count], [count, x], [])
 
-    assert run("%2 = isnan %1", "output %2")[0].tolist() == [False] * 3
+    assert run("%3 = isnan %1", "output %3")[0].tolist() == [False] * 3
     with pytest.raises(RuntimeError, match="does not support automatic differentiation"):
-        run("%2 = neg %1", "output %2")
+        run("%3 = neg %1", "output %3")
+    assert count.tolist() == [-1] * 3, "only the first call may write"

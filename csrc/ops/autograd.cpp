@@ -84,7 +84,7 @@ class Backward final : public autograd::Node {
 bool needs_autograd(Arguments arguments) {
   return std::ranges::any_of(arguments, [](const IValue& value) {
     if (value.isTensor()) return wants_gradient(value.toTensor()) || has_tangent(value.toTensor());
-    return value.isTensorList() && needs_autograd(value.toListRef());
+    return value.isList() && needs_autograd(value.toListRef());
   });
 }
 
@@ -95,6 +95,9 @@ History::History(const Definition& definition, Arguments arguments, Tensors writ
       written_(std::move(written)) {
   for (const Tensor& input : inputs_) wanted_.push_back(wants_gradient(input));
   const bool any_wanted = std::ranges::count(wanted_, true);
+  if (definition.returns_differentiable && definition.returns_differentiable(arguments)) {
+    require_derivative(definition);
+  }
   for (const Tensor& destination : written_) {
     if (!is_differentiable(destination)) continue;
     require_derivative(definition);
@@ -106,7 +109,6 @@ History::History(const Definition& definition, Arguments arguments, Tensors writ
 
 void History::record(const Tensors& results) {
   if (std::ranges::none_of(results, is_differentiable)) return;
-  require_derivative(definition_);
   with_errors_named(definition_.name, [&] {
     const Derivative derivative = definition_.derive(arguments_, wanted_);
     // Tangents first, since a result is saved with its own.

@@ -44,6 +44,8 @@ struct Definition {
   Writes writes = Writes::kNothing;
   // Under autograd, the same results by other ops whose backward pass is cheaper, or else none.
   std::function<Tensors(Arguments)> for_training = nullptr;
+  // For an op that has no derivative: whether a result beside its destinations would need one.
+  std::function<bool(Arguments)> returns_differentiable = nullptr;
 
   bool returns_destination() const { return returns == kDestination; }
   static constexpr const char* kDestination = "Tensor(a!)";

@@ -42,6 +42,13 @@ Application prepare_updating(Arguments arguments) {
   return application;
 }
 
+// For the stages before `run`, which leave it to the op to name itself in an error.
+const Program& checked_program(Arguments arguments) {
+  const Program* program;
+  with_errors_named("fused_", [&] { program = prepare_updating(arguments).program; });
+  return *program;
+}
+
 }  // namespace
 
 void define_fused(Registry& registry) {
@@ -65,12 +72,18 @@ void define_fused(Registry& registry) {
       [](Call& call) { run(call, prepare_updating(call.arguments)); },
       nullptr,
       [](Arguments arguments) {
-        with_errors_named("fused_", [&] { prepare_updating(arguments); });
+        checked_program(arguments);
         torch::jit::Stack functional = arguments.vec();
         functional.erase(functional.begin() + 1);
         return call_op("fused", std::move(functional));
       },
       Writes::kGiven,
+      nullptr,
+      [](Arguments arguments) {
+        return std::ranges::any_of(
+            checked_program(arguments).outputs,
+            [](const ProgramOutput& output) { return is_in(output.dtype, kDifferentiable); });
+      },
   });
 }
 
