@@ -83,7 +83,7 @@ Dims choose_box(const Problem& problem, int64_t volume) {
   const Operand& anchor = problem.outputs()[0];
   std::vector<Claim> claims = {{dense_dims(problem, anchor), size_of(anchor.dtype)}};
   for (const Operand& input : problem.inputs()) {
-    const bool large = footprint(problem, input) >= problem.elements() / 4;
+    const bool large = !is_left_to_caches(problem, input);
     if (input.layout == Layout::kStrided && (large || is_transposed(problem, input))) {
       claims.push_back({dense_dims(problem, input), size_of(input.dtype)});
     }

@@ -12,8 +12,7 @@ bool lies_across(const Problem& problem, const Operand& operand) {
 
 const Operand* find_crossing(const Problem& problem, std::span<const Operand> operands) {
   const auto found = std::ranges::find_if(operands, [&](const Operand& operand) {
-    return lies_across(problem, operand) &&
-           footprint(problem, operand) * 4 >= problem.elements() * size_of(operand.dtype);
+    return lies_across(problem, operand) && !is_left_to_caches(problem, operand);
   });
   return found == operands.end() ? nullptr : &*found;
 }

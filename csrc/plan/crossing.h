@@ -9,7 +9,7 @@ namespace singe {
 // Whether an element is nearer to one of another row than to the next of its own.
 bool lies_across(const Problem& problem, const Operand& operand);
 
-// The first of `operands` that does, and is repeated too few times to leave to the caches.
+// The first of `operands` that does, and is not left to the caches.
 const Operand* find_crossing(const Problem& problem, std::span<const Operand> operands);
 
 // How many rows of such an operand may share `bytes` of memory.

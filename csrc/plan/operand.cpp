@@ -242,9 +242,8 @@ int bytes_loaded(const Problem& problem, int width) {
   for (const Operand& input : problem.inputs()) {
     const bool strided = input.layout == Layout::kStrided;
     if (!input.moves_packs() || (strided && width > 1 && input.view.strides[0] == 0)) continue;
-    const int size = size_of(input.dtype);
-    const bool is_small = strided && footprint(problem, input) * 8 <= problem.elements() * size;
-    (is_small ? reused : streamed) += width * size;
+    (strided && is_left_to_caches(problem, input) ? reused : streamed) +=
+        width * size_of(input.dtype);
   }
   return streamed > 0 ? streamed : reused;
 }

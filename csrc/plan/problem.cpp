@@ -108,6 +108,11 @@ int64_t footprint(const Problem& problem, const Operand& operand) {
   return bytes;
 }
 
+bool is_left_to_caches(const Problem& problem, const Operand& operand) {
+  constexpr int kLeastRepeats = 8;
+  return footprint(problem, operand) * kLeastRepeats <= problem.elements() * size_of(operand.dtype);
+}
+
 bool only_strided(const Problem& problem) {
   return std::ranges::all_of(problem.operands, [](const Operand& operand) {
     return operand.layout == Layout::kStrided || operand.layout == Layout::kImmediate;

@@ -112,6 +112,9 @@ void narrow(Problem& problem, int dim, int64_t start, int64_t size);
 // The bytes of the distinct elements of a strided operand.
 int64_t footprint(const Problem& problem, const Operand& operand);
 
+// Whether a strided operand is repeated so often that the caches serve it, however it is read.
+bool is_left_to_caches(const Problem& problem, const Operand& operand);
+
 // Whether every operand is an ordinary tensor or a number.
 bool only_strided(const Problem& problem);
 
