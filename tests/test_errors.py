@@ -397,7 +397,7 @@ def test_a_tensor_that_is_missing_or_sparse_is_named(op):
 
 
 def test_a_sparse_piece_and_a_missing_destination_are_named():
-    with pytest.raises(NotImplementedError, match="strided tensor for tensors, but got"):
+    with pytest.raises(NotImplementedError, match=r"strided tensor for tensors\[1\], but got"):
         singe.concat([ones(2), ones(2).to_sparse()])
     with pytest.raises(RuntimeError, match="singe::add: expected a tensor for out, but got None"):
         torch.ops.singe.add.out(ones(2), ones(2), out=None)

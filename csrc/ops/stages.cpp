@@ -43,17 +43,25 @@ struct Frame {
   Arguments arguments, destinations;
 };
 
-void require_plain_tensors(const IValue& value, const std::string& argument) {
-  if (value.isList()) {
-    for (const IValue& element : value.toListRef()) require_plain_tensors(element, argument);
-  } else if (value.isTensor()) {
-    const Tensor& tensor = value.toTensor();
-    // Python lets None through for any tensor.
-    SINGE_REQUIRE(tensor.defined(), "expected a tensor for ", argument, ", but got None");
-    SINGE_REQUIRE_AS(
-        Unsupported,
-        tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(),
-        "expected a plain strided tensor for ", argument, ", but got ", tensor.toString());
+// `place` names the argument.
+template <class... Place>
+void require_plain(const IValue& value, const Place&... place) {
+  if (!value.isTensor()) return;
+  const Tensor& tensor = value.toTensor();
+  // Python lets None through for any tensor.
+  SINGE_REQUIRE(tensor.defined(), "expected a tensor for ", place..., ", but got None");
+  SINGE_REQUIRE_AS(
+      Unsupported, tensor.layout() == at::kStrided && !tensor.is_quantized() && !tensor.is_nested(),
+      "expected a plain strided tensor for ", place..., ", but got ", tensor.toString());
+}
+
+void require_plain_tensors(const c10::FunctionSchema& schema, const Stack& stack) {
+  const Arguments values = torch::jit::last(stack, schema.arguments().size());
+  for (size_t index = 0; index < values.size(); ++index) {
+    const std::string& name = schema.arguments()[index].name();
+    require_plain(values[index], name);
+    const Arguments list = values[index].isList() ? values[index].toListRef() : Arguments();
+    for (size_t at = 0; at < list.size(); ++at) require_plain(list[at], name, '[', at, ']');
   }
 }
 
@@ -64,10 +72,7 @@ void run(const Definition& definition, const c10::OperatorHandle& op, c10::Dispa
   const at::AutoDispatchBelowADInplaceOrView below;
   Call call(frame.arguments, frame.destinations, definition.writes == Writes::kOut);
   with_errors_named(definition.name, [&] {
-    const IValue* value = &stack[stack.size() - frame.schema.arguments().size()];
-    for (const c10::Argument& argument : frame.schema.arguments()) {
-      require_plain_tensors(*value++, argument.name());
-    }
+    require_plain_tensors(frame.schema, stack);
     definition.run(call);
   });
   frame.finish(call.results);
