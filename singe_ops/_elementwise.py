@@ -23,14 +23,14 @@ def add(a: Operand, b: Operand, *, alpha: Number = 1, out: Tensor | None = None)
     """`a + alpha * b`, as `torch.add`."""
     if type(alpha) is int and alpha == 1:
         return call_binary(ops.add, out, a, b)
-    return call_overload(ops.add, overload_for(ops.add, a, b), out, a, b, alpha=alpha)
+    return call_binary(ops.add, out, a, b, alpha=alpha)
 
 
 def sub(a: Operand, b: Operand, *, alpha: Number = 1, out: Tensor | None = None) -> Tensor:
     """`a - alpha * b`, as `torch.sub`."""
     if type(alpha) is int and alpha == 1:
         return call_binary(ops.sub, out, a, b)
-    return call_overload(ops.sub, overload_for(ops.sub, a, b), out, a, b, alpha=alpha)
+    return call_binary(ops.sub, out, a, b, alpha=alpha)
 
 
 def mul(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
@@ -44,8 +44,7 @@ def div(
     """`a / b`, as `torch.div`: exact, or rounded by `rounding_mode` "trunc" or "floor"."""
     if rounding_mode is None:
         return call_binary(ops.div, out, a, b)
-    overload = overload_for(ops.div, a, b)
-    return call_overload(ops.div, overload, out, a, b, rounding_mode=rounding_mode)
+    return call_binary(ops.div, out, a, b, rounding_mode=rounding_mode)
 
 
 def pow(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:

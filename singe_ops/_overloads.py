@@ -42,27 +42,31 @@ def call_overload(op: Any, name: str, out: Tensor | None, *args: Any, **options:
     return result
 
 
-def call_binary(op: Any, out: Tensor | None, a: Operand, b: Operand) -> Tensor:
+def call_binary(op: Any, out: Tensor | None, a: Operand, b: Operand, **options: Any) -> Tensor:
     """Calls an op of two operands, either of which may be a number."""
     if is_dynamo_compiling():
         if op is not ops.pow:  # a number is another exponent than a tensor
             a, b = _unless_changing(a, b), _unless_changing(b, a)
-    elif out is None and isinstance(a, Tensor):
+    elif out is None and not options and isinstance(a, Tensor):
         result: Tensor = (op.default if isinstance(b, Tensor) else op.Tensor_Scalar)._op(a, b)
         return result
-    return call_overload(op, overload_for(op, a, b), out, a, b)
+    return call_overload(op, overload_for(op, a, b), out, a, b, **options)
 
 
 def _unless_changing(operand: Operand, other: Operand) -> Operand:
     """A float that changes from call to call becomes a 0-d tensor which promotes as it would."""
     from torch.fx.experimental.symbolic_shapes import has_static_value
 
-    if not isinstance(operand, float) or has_static_value(operand):
+    if not isinstance(operand, float) or has_static_value(operand) or not isinstance(other, Tensor):
         return operand
-    if not isinstance(other, Tensor) or other.dim() == 0:
-        return operand
-    number = symbolic_tensor(operand)
-    return number if other.is_floating_point() else number.to(torch.get_default_dtype())
+    if not other.is_floating_point() and not other.is_complex():
+        return symbolic_tensor(operand).to(torch.get_default_dtype())
+    if other.dim() > 0:
+        return symbolic_tensor(operand)
+    # Of two 0-d tensors the wider wins, and a half is too narrow for the number.
+    if other.dtype in (torch.float32, torch.float64):
+        return symbolic_tensor(operand).to(other.dtype)
+    return operand
 
 
 def symbolic_tensor(number: float) -> Tensor:

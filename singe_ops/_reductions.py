@@ -1,6 +1,7 @@
 """Reductions over all dims (`dim=None`), one, or any set. Half types accumulate in float32."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, TypeAlias
 
 import torch
@@ -14,15 +15,22 @@ _argmax: Direct = ops.argmax.default._op
 Dims: TypeAlias = int | Sequence[int] | None
 
 
-def _listed(dim: Dims) -> Dims:
-    """A bare int is quicker to pass, but the schema refuses a symbolic one."""
-    return [dim] if is_dynamo_compiling() and isinstance(dim, int) else dim
-
-
-def _call_in(dtype: torch.dtype | None, op: Any, out: Tensor | None, *args: Any) -> Tensor:
+def _reduce(
+    op: Any,
+    out: Tensor | None,
+    operands: tuple[Any, ...],
+    dim: Dims,
+    keepdim: bool,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    # A bare dim is quicker to pass than a list, but the schema takes no symbolic or NumPy one.
+    if out is None and dtype is None and type(dim) is int and not is_dynamo_compiling():
+        result: Tensor = op.default._op(*operands, dim, keepdim)
+        return result
+    dims = [dim] if isinstance(dim, (Integral, torch.SymInt)) else dim
     if dtype is None:
-        return call(op, out, *args)
-    return call_overload(op, "default", out, *args, dtype=dtype)
+        return call(op, out, *operands, dims, keepdim)
+    return call_overload(op, "default", out, *operands, dims, keepdim, dtype=dtype)
 
 
 def sum(
@@ -34,7 +42,7 @@ def sum(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum over `dim`, as `torch.sum`. `x` is first cast to `dtype`, if given."""
-    return _call_in(dtype, ops.sum, out, x, _listed(dim), keepdim)
+    return _reduce(ops.sum, out, (x,), dim, keepdim, dtype)
 
 
 def mean(
@@ -46,7 +54,7 @@ def mean(
     out: Tensor | None = None,
 ) -> Tensor:
     """The mean over `dim`, as `torch.mean`. `x` is first cast to `dtype`, if given."""
-    return _call_in(dtype, ops.mean, out, x, _listed(dim), keepdim)
+    return _reduce(ops.mean, out, (x,), dim, keepdim, dtype)
 
 
 def prod(
@@ -58,7 +66,7 @@ def prod(
     out: Tensor | None = None,
 ) -> Tensor:
     """The product over `dim`, which may be several dims. `x` is first cast to `dtype`, if given."""
-    return _call_in(dtype, ops.prod, out, x, _listed(dim), keepdim)
+    return _reduce(ops.prod, out, (x,), dim, keepdim, dtype)
 
 
 def nansum(
@@ -70,7 +78,7 @@ def nansum(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum over `dim`, with NaN counted as 0. `x` is first cast to `dtype`, if given."""
-    return _call_in(dtype, ops.nansum, out, x, _listed(dim), keepdim)
+    return _reduce(ops.nansum, out, (x,), dim, keepdim, dtype)
 
 
 def nanprod(
@@ -82,7 +90,7 @@ def nanprod(
     out: Tensor | None = None,
 ) -> Tensor:
     """The product over `dim`, with NaN counted as 1. `x` is first cast to `dtype`, if given."""
-    return _call_in(dtype, ops.nanprod, out, x, _listed(dim), keepdim)
+    return _reduce(ops.nanprod, out, (x,), dim, keepdim, dtype)
 
 
 def sum_square(
@@ -94,7 +102,7 @@ def sum_square(
     out: Tensor | None = None,
 ) -> Tensor:
     """The sum of the squares over `dim`. `x` is first cast to `dtype`, if given."""
-    return _call_in(dtype, ops.sum_square, out, x, _listed(dim), keepdim)
+    return _reduce(ops.sum_square, out, (x,), dim, keepdim, dtype)
 
 
 def vector_norm(
@@ -107,38 +115,38 @@ def vector_norm(
     out: Tensor | None = None,
 ) -> Tensor:
     """The `ord`-norm over `dim`, as `torch.linalg.vector_norm`, without overflow on the way."""
-    return _call_in(dtype, ops.vector_norm, out, x, ord, _listed(dim), keepdim)
+    return _reduce(ops.vector_norm, out, (x, ord), dim, keepdim, dtype)
 
 
 def amax(
     x: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The largest value over `dim`, or NaN if there is one."""
-    return call(ops.amax, out, x, _listed(dim), keepdim)
+    return _reduce(ops.amax, out, (x,), dim, keepdim)
 
 
 def amin(
     x: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """The smallest value over `dim`, or NaN if there is one."""
-    return call(ops.amin, out, x, _listed(dim), keepdim)
+    return _reduce(ops.amin, out, (x,), dim, keepdim)
 
 
 def all(x: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
     """Whether every value over `dim` is nonzero."""
-    return call(ops.all, out, x, _listed(dim), keepdim)
+    return _reduce(ops.all, out, (x,), dim, keepdim)
 
 
 def any(x: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None) -> Tensor:
     """Whether any value over `dim` is nonzero."""
-    return call(ops.any, out, x, _listed(dim), keepdim)
+    return _reduce(ops.any, out, (x,), dim, keepdim)
 
 
 def logsumexp(
     x: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Tensor | None = None
 ) -> Tensor:
     """`log(sum(exp(x)))` over `dim`, in one pass and without overflow on the way."""
-    return call(ops.logsumexp, out, x, _listed(dim), keepdim)
+    return _reduce(ops.logsumexp, out, (x,), dim, keepdim)
 
 
 def argmax(

@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 
+import numpy as np
 import pytest
 import torch
 
@@ -153,3 +154,9 @@ def test_inputs_with_different_fastest_dims(name, dim, walk, length, device):
     fused, given = singe_ops.fuse(function), (a.to(device), b.to(device))
     assert re.search(walk, singe_ops.plan(fused, *given).launches[0].variant)
     assert torch.equal(fused(*given).cpu(), function(a, b))
+
+
+@pytest.mark.parametrize("name", ["sum", "amax", "all"])
+def test_a_dim_may_be_a_numpy_integer(name):
+    x = torch.arange(6).view(2, 3)
+    assert torch.equal(getattr(singe_ops, name)(x, np.int64(1)), getattr(torch, name)(x, 1))

@@ -90,17 +90,45 @@ def test_a_changing_length_compiles_once(label, call, keeps, monkeypatch):
     assert any(map(is_singe, graph.nodes)) == (keeps == "1")
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int32], ids=str)
-def test_a_changing_float_recompiles_once(dtype):
-    def function(library, x, number):
-        return library.mul(x, number), library.sub(number, x), library.lt(x, number)
-
+def check_changing_float(function, x):
+    """Returns how often the function was compiled."""
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(function, backend=counter, fullgraph=True)
-    x = torch.arange(4).to(dtype)
-    for number in (0.5, 1.5, 2.25, 3.5):
-        torch.testing.assert_close(compiled(singe_ops, x, number), function(torch, x, number))
-    assert counter.frame_count == 2  # Dynamo first assumes that numbers are constant
+    for number in (0.5, 1.1, 2.3, 3.7):
+        actual, expected = compiled(singe_ops, x, number), function(singe_ops, x, number)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+        torch.testing.assert_close(actual, function(torch, x, number))
+    return counter.frame_count
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int32], ids=str)
+@pytest.mark.parametrize("values", [[0, 1, 2, 3], 3], ids=["1-d", "0-d"])
+def test_a_changing_float_recompiles_once(dtype, values):
+    def function(library, x, number):
+        return (
+            library.mul(x, number),
+            library.sub(number, x),
+            library.lt(x, number),
+            library.add(x, number, alpha=2),
+            library.div(x, number, rounding_mode="floor"),
+        )
+
+    # Dynamo first assumes that numbers are constant. Beside a 0-d half, they stay so.
+    compiles = check_changing_float(function, torch.tensor(values, dtype=dtype))
+    assert compiles == 2 or (values, dtype) == (3, torch.bfloat16)
+
+
+def test_a_changing_float_keeps_its_precision_beside_a_complex_tensor():
+    x = torch.tensor([1 + 2j, 3], dtype=torch.complex128)
+    assert check_changing_float(lambda library, x, number: library.add(x, number), x) == 2
+
+
+def test_a_changing_dim_reaches_a_wrapper_that_dynamo_skips():
+    skipped = torch.compiler.disable(singe_ops.sum, recursive=False)
+    compiled = torch.compile(lambda x, dim: skipped(x, dim) + 1, backend="eager")
+    x = torch.arange(24).view(2, 3, 4)
+    for dim in range(3):
+        assert torch.equal(compiled(x, dim), x.sum(dim) + 1)
 
 
 @pytest.mark.parametrize(
