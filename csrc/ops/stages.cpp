@@ -68,8 +68,6 @@ void require_plain_tensors(const c10::FunctionSchema& schema, const Stack& stack
 void run(const Definition& definition, const c10::OperatorHandle& op, c10::DispatchKeySet,
          Stack& stack) {
   Frame frame(definition, op, stack);
-  // No view that an op takes of its arguments outlives the call, so torch need not track any.
-  const at::AutoDispatchBelowADInplaceOrView below;
   Call call(frame.arguments, frame.destinations, definition.writes == Writes::kOut);
   with_errors_named(definition.name, [&] {
     require_plain_tensors(frame.schema, stack);
