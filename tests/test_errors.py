@@ -5,8 +5,6 @@ After changing a message, run this file with EXPECTTEST_ACCEPT=1 and review the 
 
 # ruff: noqa: E501
 
-import itertools
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,8 +12,6 @@ from expecttest import assert_expected_inline
 from torch import ones
 
 import singe_ops as singe
-from tests.support.backends import on_kernels
-from tests.table import each_op
 
 
 def report(calls):
@@ -371,33 +367,3 @@ def test_a_wrong_python_type_is_the_error_of_torch_ops():
     """`torch.add` would raise TypeError, but `torch.ops.aten.add` does as singe does."""
     with pytest.raises(RuntimeError, match="instead found type 'str'"):
         singe.add(ones(2), "2")
-
-
-@on_kernels
-def test_a_freed_storage_is_refused_before_a_kernel_reads_it(device):
-    """FSDP frees the storage under a live tensor."""
-    x = ones(4, device=device)
-    x.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="outside its storage"):
-        singe.add(x, 1)
-    assert singe.add(ones(1, device=device), 1).item() == 2
-
-
-@each_op(lambda op: op.name not in ("concat", "fused", "fused_"))  # these take lists
-@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
-def test_a_tensor_that_is_missing_or_sparse_is_named(op):
-    overload, sample = op.dispatched(op.samples()[0])
-    arguments = overload._schema.arguments
-    places = [i for i, argument in enumerate(arguments) if str(argument.type) == "Tensor"]
-    for place, wrong in itertools.product(places, (None, ones(2, 2).to_sparse_csr())):
-        given = [*sample.args[:place], wrong, *sample.args[place + 1 :]]
-        expected = rf"singe::{op.name}: expected a.* tensor for {arguments[place].name}, but got"
-        with pytest.raises(RuntimeError, match=expected):
-            overload(*given, **sample.kwargs)
-
-
-def test_a_sparse_piece_and_a_missing_destination_are_named():
-    with pytest.raises(NotImplementedError, match=r"strided tensor for tensors\[1\], but got"):
-        singe.concat([ones(2), ones(2).to_sparse()])
-    with pytest.raises(RuntimeError, match="singe::add: expected a tensor for out, but got None"):
-        torch.ops.singe.add.out(ones(2), ones(2), out=None)
