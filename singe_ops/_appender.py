@@ -60,14 +60,6 @@ class Appender:
         self._latest = weakref.ref(keys), weakref.ref(values)
         return keys, values
 
-    def keep_last(self, keys: Tensor, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """The last `count` tokens of `append`'s results, to pass to the next `append`."""
-        # After a prompt much longer than `count`, move on and so free the large buffers.
-        keeps_room = self._has_room(keys, values, 0) and keys.shape[2] <= 2 * count
-        keys, values = keys[:, :, -count:], values[:, :, -count:]
-        self._latest = (weakref.ref(keys), weakref.ref(values)) if keeps_room else None
-        return keys, values
-
     def _has_room(self, keys: Tensor, values: Tensor, count: int) -> bool:
         return (
             self._latest is not None
@@ -91,7 +83,9 @@ def _can_write_in_place(keys: Tensor, values: Tensor, k: Tensor, v: Tensor) -> b
 
 def _with_room(tokens: Tensor, room: int) -> Tensor:
     batch, heads, length, width = tokens.shape
-    front = tokens.new_empty(batch, heads, length + room, width)[:, :, :length]
+    buffer = tokens.new_empty(batch, heads, length + room, width)
+    buffer[:, :, length:].zero_()  # `torch.save` and pickle write a view's whole storage.
+    front = buffer[:, :, :length]
     return copy_(front, tokens) if length else front
 
 

@@ -6,36 +6,44 @@ function does a faster equivalent run.
 """
 
 import sys
-from collections.abc import Callable
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers.integrations import sdpa_attention as stock_sdpa
 
 from singe_ops._attention import rope, rope_like
-from singe_ops._transformers import cache as dynamic_cache
 from singe_ops._transformers.eager import eager_attention
-from singe_ops._transformers.known_code import UnrecognisedError, is_known, require
+from singe_ops._transformers.guard import Function, Guard
+from singe_ops._transformers.known_code import is_known
 from singe_ops._transformers.norm import GemmaNorm
-from singe_ops._transformers.replacement import Replacement, is_unobserved
+from singe_ops._transformers.replacement import Replacement
 from singe_ops._transformers.sdpa import sdpa_attention
-from singe_ops._transformers.signature import Signature
 
 # The keywords that the stock attention functions act on. They ignore all others.
 _STOCK_ONLY_OPTIONS = ("cache", "is_causal", "position_bias", "softcap")
 
+_SDPA_GUARD = Guard(
+    Function(stock_sdpa, "sdpa_attention_forward", ("sdpa",)),
+    Function(stock_sdpa, "repeat_kv", ("repeat kv",)),
+    Function(functional, "scaled_dot_product_attention"),
+    # Not every release has these.
+    *(
+        Function(stock_sdpa, name)
+        for name in ("use_gqa_in_sdpa", "pack_gqa")
+        if hasattr(stock_sdpa, name)
+    ),
+)
+
 
 class Attention(Replacement):
-    summary = "rope, kv_append, and attention on grouped heads"
+    summary = "rope, and attention on grouped heads"
 
     _role: ClassVar[str] = "llama attention"
-    _signature: ClassVar[Signature]
     _modeling: ClassVar[Any]
     _cache_takes_options: ClassVar[bool]
-    _cache_objection: ClassVar[str | None]
-    # The stock functions that have a faster equivalent, or None if their code is not known.
-    _stock_eager: ClassVar[object]
-    _stock_sdpa: ClassVar[object]
+    _eager_guard: ClassVar[Guard]
 
     config: Any
     attention_dropout: float
@@ -44,49 +52,71 @@ class Attention(Replacement):
     layer_idx: int
     scaling: float
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "stock" in vars(cls):
+            cls._modeling = sys.modules[cls.stock.__module__]
+            cls._eager_guard = Guard(
+                Function(cls._modeling, "eager_attention_forward", ("eager",)),
+                Function(cls._modeling, "repeat_kv", ("repeat kv",)),
+                Function(functional, "softmax"),
+                Function(functional, "dropout"),
+                Function(torch, "matmul"),
+            )
+
+    @classmethod
+    def stands_in_for(cls) -> list[Function]:
+        return [
+            Function(cls.stock, "forward", (cls._role, f"{cls._role} with cache options")),
+            Function(cls._modeling, "apply_rotary_pos_emb", ("rope",)),
+            Function(cls._modeling, "rotate_half", ("rotate half",)),
+        ]
+
     @classmethod
     def adapt(cls) -> None:
-        modeling = sys.modules[cls.stock.__module__]
-        takes_options = is_known(cls.stock.forward, f"{cls._role} with cache options")
-        if not takes_options:
-            require(cls.stock.forward, cls._role)
-        require(modeling.apply_rotary_pos_emb, "rope")
-        require(modeling.rotate_half, "rotate half")
-        cls._modeling = modeling
-        cls._cache_takes_options = takes_options
-        cls._signature = Signature(cls.stock.forward)
-        cls._stock_eager = _if_known(modeling.eager_attention_forward, "eager", modeling)
-        cls._stock_sdpa = _if_known(stock_sdpa.sdpa_attention_forward, "sdpa", stock_sdpa)
-        try:
-            dynamic_cache.check_cache_code()
-            cls._cache_objection = None
-        except UnrecognisedError as error:
-            cls._cache_objection = str(error)
+        super().adapt()
+        cls._cache_takes_options = not is_known(cls.stock.forward, cls._role)
+        cls._eager_guard.check()
+        _SDPA_GUARD.check()
 
     def caveat(self) -> str | None:
-        caveats = []
-        if self._function() not in (type(self)._stock_eager, type(self)._stock_sdpa):
-            name = self.config._attn_implementation
-            caveats.append(f"its attention function: {name!r} is not code that the patch knows")
-        if self._cache_objection:
-            caveats.append(f"its cache update: {self._cache_objection}")
-        return "; ".join(caveats) or None
-
-    def forward(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
-        options = self._signature.bind(args, kwargs)
-        x, (cos, sin), mask, cache = [options.pop(name) for name in self._signature.names[:4]]
+        if caveat := super().caveat():
+            return caveat
         function = self._function()
-        is_ordinary = _is_ordinary(mask, options)
-        is_eager = is_ordinary and function is type(self)._stock_eager
-        is_sdpa = is_ordinary and function is type(self)._stock_sdpa
+        objection: str | None
+        if function is self._modeling.eager_attention_forward:
+            objection = self._eager_guard.check()
+        elif function is stock_sdpa.sdpa_attention_forward:
+            objection = _SDPA_GUARD.check()
+        else:
+            objection = f"{self.config._attn_implementation!r} is not code that the patch knows"
+        return objection and f"its attention function: {objection}"
+
+    def fused_forward(
+        self, x: Tensor, tables: Any, mask: Any, cache: Any, /, **options: Any
+    ) -> tuple[Tensor, Tensor | None]:
+        function = self._function()
+        is_eager = is_sdpa = False
+        if _is_ordinary(x, mask, options):
+            is_eager = (
+                function is self._modeling.eager_attention_forward and self._eager_guard.holds()
+            )
+            is_sdpa = function is stock_sdpa.sdpa_attention_forward and _SDPA_GUARD.holds()
 
         q, k = self._queries_and_keys(x)
         v = self._heads_first(self._modules["v_proj"](x))
-        # Eager attention's matmuls want whole heads. sdpa lays its result out as `q`, so there the
-        # projections' order saves a copy before `o_proj`, and another in the backward pass.
-        q, k = rope(q, k, cos, sin) if is_eager else rope_like(q, k, cos, sin)
+        cos, sin = tables
+        if cos.shape[1:] != q.shape[2:]:  # `rope` reads other tables otherwise than stock does.
+            q, k = self._modeling.apply_rotary_pos_emb(q, k, cos, sin)
+        elif is_eager:  # Its matmuls want whole heads.
+            q, k = rope(q, k, cos, sin)
+        else:
+            # sdpa lays its result out as `q`, so the projections' order saves a copy before
+            # `o_proj`, and another in the backward pass.
+            q, k = rope_like(q, k, cos, sin)
         if cache is not None:
-            k, v = self._update(cache, k, v, options)
+            cache_options = {"kwargs": options} if self._cache_takes_options else {}
+            k, v = cache.update(k, v, self.layer_idx, **cache_options)
 
         dropout = self.attention_dropout if self.training else 0.0
         weights = None
@@ -97,9 +127,9 @@ class Attention(Replacement):
                 q, k, v, mask, self.scaling, dropout, self.is_causal, self.layer_idx
             )
         else:
-            options.update(self._window_option())
+            window = self._window_option()
             result, weights = function(
-                self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **options
+                self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **window, **options
             )
             result = result.reshape(*x.shape[:-1], -1).contiguous()
         return self._modules["o_proj"](result), weights
@@ -119,15 +149,6 @@ class Attention(Replacement):
         if length == 1:  # One view in place of two, for decoding counts calls.
             return projected.view(batch, -1, 1, self.head_dim)
         return projected.view(batch, length, -1, self.head_dim).transpose(1, 2)
-
-    def _update(self, cache: Any, k: Tensor, v: Tensor, options: dict[str, Any]) -> Any:
-        if not self._cache_objection:
-            appended = dynamic_cache.append(cache, self.layer_idx, k, v)
-            if appended is not None:
-                return appended
-        if self._cache_takes_options:
-            return cache.update(k, v, self.layer_idx, kwargs=options)
-        return cache.update(k, v, self.layer_idx)
 
     def _window_option(self) -> dict[str, int | None]:
         """For attention functions that take no mask, as flash attention."""
@@ -175,18 +196,17 @@ class GemmaAttention(Qwen3Attention):
 
     def _normed_heads(self, norm: Any, projected: Tensor) -> Any:
         # Where nothing can tell, normalise first, which keeps the memory order of the projection.
-        if isinstance(norm, GemmaNorm) and is_unobserved(norm):
+        if isinstance(norm, GemmaNorm) and norm.may_be_fused_away():
             return super()._normed_heads(norm, projected)
         return norm(self._heads_first(projected))
 
 
-def _if_known(function: Callable[..., Any], role: str, home: Any) -> object:
-    return function if is_known(function, role) and is_known(home.repeat_kv, "repeat kv") else None
-
-
-def _is_ordinary(mask: object, options: dict[str, Any]) -> bool:
+def _is_ordinary(x: Tensor, mask: object, options: dict[str, Any]) -> bool:
     """Whether this call asks for nothing that only the stock attention functions offer."""
     for name in _STOCK_ONLY_OPTIONS:
         if options.get(name) is not None:
             return False
-    return mask is None or (isinstance(mask, Tensor) and mask.dim() == 4)
+    if mask is None:
+        return True
+    # Surplus rows would pass for those of the query heads that pose as tokens.
+    return isinstance(mask, Tensor) and mask.dim() == 4 and mask.shape[2] <= x.shape[1]

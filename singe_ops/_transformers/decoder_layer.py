@@ -5,27 +5,24 @@ The add after the MLP stays apart, since its sum is the layer's result, which ho
 
 from typing import Any, ClassVar
 
-from singe_ops._transformers.known_code import require
+from torch import Tensor
+
+from singe_ops._transformers.guard import Function
 from singe_ops._transformers.norm import add_and_norm
 from singe_ops._transformers.replacement import Replacement
-from singe_ops._transformers.signature import Signature
 
 
 class DecoderLayer(Replacement):
     summary = "add_rms_norm"
 
     _role: ClassVar[str] = "decoder layer"
-    _signature: ClassVar[Signature]
 
     @classmethod
-    def adapt(cls) -> None:
-        require(cls.stock.forward, cls._role)
-        cls._signature = Signature(cls.stock.forward)
+    def stands_in_for(cls) -> list[Function]:
+        return [Function(cls.stock, "forward", (cls._role,))]
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def fused_forward(self, x: Tensor, /, **options: Any) -> Any:
         children = self._modules
-        options = self._signature.bind(args, kwargs)
-        x = options.pop(self._signature.names[0])
         attended, _ = children["self_attn"](hidden_states=children["input_layernorm"](x), **options)
         normed, x = add_and_norm(children["post_attention_layernorm"], attended, x)
         return x + children["mlp"](normed)
@@ -36,10 +33,8 @@ class GemmaDecoderLayer(DecoderLayer):
 
     _role = "gemma decoder layer"
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def fused_forward(self, x: Tensor, /, **options: Any) -> Any:
         children = self._modules
-        options = self._signature.bind(args, kwargs)
-        x = options.pop(self._signature.names[0])
         attended, _ = children["self_attn"](hidden_states=children["input_layernorm"](x), **options)
         attended = children["post_attention_layernorm"](attended)
         normed, x = add_and_norm(children["pre_feedforward_layernorm"], attended, x)

@@ -19,12 +19,15 @@ def eager_attention(
     # The query heads that share a key head are stacked as the rows of one matrix.
     rows = heads // kv_heads * length
     scores = q.reshape(batch, kv_heads, rows, width) @ k.mT
-    weights = masked_softmax(scores.view(batch, heads, length, kv_length), mask, scale)
+    scores = scores.view(batch, heads, length, kv_length)
+    if scores.dtype == q.dtype:
+        weights = masked_softmax(scores, mask, scale)
+    else:  # Autocast narrows the matmul, but the stock weights have the dtype of `q`.
+        weights = masked_softmax(scores.float(), mask, scale).to(q.dtype)
     del scores  # It is as large as the weights, and the backward pass does not need it.
     if dropout:
         weights = torch.nn.functional.dropout(weights, dropout)
     result = weights.view(batch, kv_heads, rows, kv_length) @ v
     if length > 1:
         result = transpose(result.view(batch, heads, length, width), 1, 2)
-    # Under autocast the matmul is narrower than `q`, whose dtype the stock weights have.
-    return result.view(batch, length, heads * width), weights.to(q.dtype)
+    return result.view(batch, length, heads * width), weights

@@ -15,9 +15,10 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any
 
+_GRAD_MODE_DECORATORS = "torch.utils._contextlib"
 # Their decorators rename keywords, checkpoint, or offer a kernel for the same formula. Anyone
 # else's may do anything, even if `functools.wraps` makes it look like the original.
-_TRUSTED_DECORATORS = ("transformers.", "kernels.", "torch.utils._contextlib")
+_TRUSTED_DECORATORS = ("transformers.", "kernels.", _GRAD_MODE_DECORATORS)
 
 
 def decorators_and_body(function: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
@@ -29,6 +30,11 @@ def decorators_and_body(function: Callable[..., Any]) -> Iterator[Callable[..., 
 
 def undecorated(function: Callable[..., Any]) -> Callable[..., Any]:
     return list(decorators_and_body(function))[-1]
+
+
+def sets_grad_mode(function: Callable[..., Any]) -> bool:
+    """Whether one of its decorators is `torch.no_grad()` or the like."""
+    return _GRAD_MODE_DECORATORS in map(_home_of, decorators_and_body(function))
 
 
 def closure_of(function: Any) -> dict[str, Any]:
@@ -63,9 +69,12 @@ def _wrapped_by(function: object) -> Any:
 
 
 def _is_trusted(function: object) -> bool:
-    return isinstance(function, FunctionType) and (
-        function.__globals__.get("__name__", "").startswith(_TRUSTED_DECORATORS)
-    )
+    return _home_of(function).startswith(_TRUSTED_DECORATORS)
+
+
+def _home_of(function: object) -> str:
+    """The module that defines it, which `functools.wraps` cannot disguise."""
+    return function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else ""
 
 
 def _essence(definition: ast.FunctionDef) -> object:

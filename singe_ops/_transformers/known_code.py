@@ -7,13 +7,11 @@ replacement still computes the same, add the fingerprint that the report gives.
 from collections.abc import Callable
 from typing import Any
 
-from singe_ops._transformers.fingerprint import fingerprint, undecorated
+from singe_ops._transformers.fingerprint import fingerprint, sets_grad_mode, undecorated
 
 # Every variant from transformers 5.17 to 5.27, oldest first.
 _FINGERPRINTS = {
-    "cache update": {"94c6d5955c5c", "08c6bb9882fc"},
     "decoder layer": {"8caa6731f5af"},
-    "dynamic layer update": {"cdd5eda4370e"},
     "eager": {"89d3950b932b", "54222cbe6281"},
     "gelu": {"facc0955bf77"},
     "gemma attention": {"b0e9563189f2"},
@@ -44,8 +42,10 @@ _FINGERPRINTS = {
     "rotate half": {"d40ed9bc7225"},
     "sdpa": {"cae53a12f5c8", "edb2e78d74ab", "ba7198872e38", "c5867b4b8166", "8a42f34eddfa"},
     "silu": {"9f971d20f729"},
-    "sliding layer update": {"605f95ff4829", "bf4994347ee4"},
 }
+
+# Some releases put these under `no_grad`. Their replacements leave gradients to the stock code.
+_MAY_SET_GRAD_MODE = ("rotary tables", "gemma rotary tables")
 
 
 class UnrecognisedError(Exception):
@@ -56,12 +56,14 @@ def is_known(function: Callable[..., Any], role: str) -> bool:
     return fingerprint(function) in _FINGERPRINTS[role]
 
 
-def require(function: Callable[..., Any], role: str) -> None:
-    """Raises `UnrecognisedError` unless `function` is a known way to play `role`."""
-    found = fingerprint(function)
-    if found in _FINGERPRINTS[role]:
-        return
+def require(function: Callable[..., Any], role: str, *other_roles: str) -> None:
+    """Raises `UnrecognisedError` unless `function` is a known way to play one of the roles."""
     name = getattr(undecorated(function), "__qualname__", type(function).__name__)
+    if sets_grad_mode(function) and role not in _MAY_SET_GRAD_MODE:
+        raise UnrecognisedError(f"{name} has a decorator that switches gradients on or off")
+    if any(is_known(function, each) for each in (role, *other_roles)):
+        return
+    found = fingerprint(function)
     if found is None:
         raise UnrecognisedError(f"the source of {name}, its {role}, cannot be read")
     raise UnrecognisedError(f"{name} differs from the {role} that the patch expects ({found})")

@@ -1,12 +1,15 @@
 """RMS norms, alone and fused with the residual add before them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from singe_ops import _attention
 from singe_ops._transformers.autocast import ignoring_autocast
-from singe_ops._transformers.known_code import require
-from singe_ops._transformers.replacement import Replacement, is_unobserved
+from singe_ops._transformers.guard import Function
+from singe_ops._transformers.known_code import UnrecognisedError
+from singe_ops._transformers.replacement import Replacement
 
 rms_norm = ignoring_autocast(_attention.rms_norm)
 add_rms_norm = ignoring_autocast(_attention.add_rms_norm)
@@ -19,10 +22,10 @@ class Norm(Replacement):
     variance_epsilon: float
 
     @classmethod
-    def adapt(cls) -> None:
-        require(cls.stock.forward, "norm")
+    def stands_in_for(cls) -> list[Function]:
+        return [Function(cls.stock, "forward", ("norm",))]
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
+    def fused_forward(self, hidden_states: Tensor) -> Tensor:
         weight = self.weight
         if weight.dtype != hidden_states.dtype:  # The stock result is promoted with the weight.
             hidden_states = hidden_states.to(torch.promote_types(hidden_states.dtype, weight.dtype))
@@ -33,7 +36,7 @@ class Norm(Replacement):
         if weight.dtype == x.dtype:
             return add_rms_norm(x, residual, weight, self.variance_epsilon)
         total = residual + x
-        return self.forward(total), total
+        return self.fused_forward(total), total
 
 
 class GemmaNorm(Replacement):
@@ -45,11 +48,21 @@ class GemmaNorm(Replacement):
     eps: float
 
     @classmethod
-    def adapt(cls) -> None:
-        require(cls.stock.forward, "gemma norm")
-        require(cls.stock._norm, "gemma unscaled norm")
+    def stands_in_for(cls) -> list[Function]:
+        return [
+            Function(cls.stock, "forward", ("gemma norm",)),
+            Function(cls.stock, "_norm", ("gemma unscaled norm",)),
+        ]
 
-    def forward(self, x: Tensor) -> Tensor:
+    @classmethod
+    def check(cls, module: Any) -> None:
+        if _has_own_norm(module, cls.stock):
+            raise UnrecognisedError("something else has replaced the _norm of this instance")
+
+    def matches_stock(self) -> bool:
+        return self._guard.holds() and not _has_own_norm(self, self.stock)
+
+    def fused_forward(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps, 1.0)
 
     def norm_and_sum(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
@@ -58,7 +71,12 @@ class GemmaNorm(Replacement):
 
 def add_and_norm(norm: nn.Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     """`norm(residual + x)` and the sum, in one pass unless something else needs the call."""
-    if isinstance(norm, (Norm, GemmaNorm)) and x.dtype == residual.dtype and is_unobserved(norm):
+    is_alike = x.dtype == residual.dtype and x.shape == residual.shape
+    if is_alike and isinstance(norm, (Norm, GemmaNorm)) and norm.may_be_fused_away():
         return norm.norm_and_sum(x, residual)
     total = residual + x
     return norm(total), total
+
+
+def _has_own_norm(module: Any, stock: Any) -> bool:
+    return "_norm" in module.__dict__ or type(module)._norm is not stock._norm

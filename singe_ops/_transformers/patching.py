@@ -18,9 +18,9 @@ _CANDIDATE = re.compile(
 def patch(model: nn.Module) -> PatchReport:
     """Makes a built transformers model run singe's kernels, and reports what changed.
 
-    It covers the norms, rotary embedding, gated MLP, cache update, and sdpa and eager attention of
-    Llama, Mistral, Qwen2, Qwen3 and Gemma 3. Only this instance changes, and patching it again is
-    harmless. A module whose code is not what the patch expects is left alone.
+    It covers the norms, rotary embedding, gated MLP, and sdpa and eager attention of Llama,
+    Mistral, Qwen2, Qwen3 and Gemma 3. Only this instance changes, and patching it again is
+    harmless. A module whose code is not what the patch expects, now or later, runs that code.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"singe_ops.patch: expected a torch.nn.Module, but got {type(model)}")
@@ -46,6 +46,11 @@ def unpatch(model: nn.Module) -> None:
             raise RuntimeError(
                 f"singe_ops.unpatch: {name} became a {type(module).__name__} after it was "
                 "patched. Undo that first."
+            )
+        if not module.has_patched_forward():
+            raise RuntimeError(
+                f"singe_ops.unpatch: the patched class of {name} was given another forward, which "
+                "would be lost. Undo that first."
             )
     for module in patched.values():
         restore(module)

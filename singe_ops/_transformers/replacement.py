@@ -1,8 +1,10 @@
 """How a module is patched: it becomes an instance of a subclass with another `forward`.
 
 Its parameters, buffers, hooks and config stay as they are, and so does the class it came from.
+That `forward` runs the stock one for any call that the fused code would not answer alike.
 """
 
+import functools
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, ClassVar
@@ -10,7 +12,9 @@ from typing import Any, ClassVar
 from torch import nn
 from torch.nn.modules import module as global_hooks
 
+from singe_ops._transformers.guard import Function, Guard
 from singe_ops._transformers.known_code import UnrecognisedError
+from singe_ops._transformers.signature import Signature
 
 # Where an instance may hold a `forward` of its own. accelerate wraps the first, and keeps the
 # original in the second.
@@ -25,23 +29,55 @@ class Replacement(nn.Module):
     stock: ClassVar[Any]
     """The class that it was mixed with."""
 
+    fused_forward: Callable[..., Any]
+    """Computes what the stock `forward` does. `Signature` says how it gets its arguments."""
+
+    _forward: ClassVar[Callable[..., Any]]
+    _guard: ClassVar[Guard]
+    _signature: ClassVar[Signature]
     _modules: dict[str, Any]
+
+    @classmethod
+    def stands_in_for(cls) -> list[Function]:
+        """The functions that stock code would call, and `fused_forward` does not."""
+        raise NotImplementedError
 
     @classmethod
     def adapt(cls) -> None:
         """Checks the code of `stock`, and takes from it what `forward` needs.
 
-        Raises `UnrecognisedError` unless that code is what `forward` was written to match.
+        Raises `UnrecognisedError` unless that code is what `fused_forward` was written to match.
         """
-        raise NotImplementedError
+        if objection := cls._guard.check():
+            raise UnrecognisedError(objection)
+        cls._signature = Signature(cls.stock.forward, cls.fused_forward)
+        vars(cls._forward).clear()  # An earlier `forward` may have left a `__signature__`.
+        functools.update_wrapper(cls._forward, cls.stock.forward)
 
     @classmethod
     def check(cls, module: Any) -> None:
         """Raises `UnrecognisedError` if this one instance cannot be replaced."""
 
     def caveat(self) -> str | None:
-        """Which part of this module still runs stock code, and why."""
+        """Which part of this module runs stock code at present, and why."""
+        try:
+            self.adapt()
+            self.check(self)
+        except UnrecognisedError as error:
+            return str(error)
         return None
+
+    def matches_stock(self) -> bool:
+        """Whether nobody has replaced a function that `fused_forward` stands in for."""
+        return self._guard.holds()
+
+    def has_patched_forward(self) -> bool:
+        """False once something has assigned to `type(self).forward`."""
+        return type(self).forward is type(self)._forward
+
+    def may_be_fused_away(self) -> bool:
+        """Whether the module around it may compute its result without calling it."""
+        return self.matches_stock() and self.has_patched_forward() and is_unobserved(self)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Pickle finds classes by name, and this one has none of its own.
@@ -84,9 +120,28 @@ _subclasses: dict[type, type[Replacement]] = {}
 def _subclass(mixin: type[Replacement], stock: type) -> type[Replacement]:
     """It keeps the name, by which transformers and accelerate find layers to shard."""
     if stock not in _subclasses:
-        namespace = {"stock": stock, "__module__": mixin.__module__}
-        _subclasses[stock] = type(stock.__name__, (mixin, stock), namespace)
+        namespace = {"stock": stock, "forward": _guarded(stock), "__module__": mixin.__module__}
+        subclass: Any = type(stock.__name__, (mixin, stock), namespace)
+        subclass._forward = subclass.forward  # transformers may have wrapped it, to checkpoint it.
+        subclass._guard = Guard(*subclass.stands_in_for())
+        _subclasses[stock] = subclass
     return _subclasses[stock]
+
+
+def _guarded(stock: Any) -> Callable[..., Any]:
+    """A `forward` that chooses between the fused code and whatever `stock` has at the time."""
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # A wrapper may hold on to this function after `unpatch`.
+        if isinstance(self, Replacement) and self.matches_stock():
+            bound = self._signature.bind(args, kwargs)
+            if bound is not None:
+                return self.fused_forward(*bound[0], **bound[1])
+        return stock.forward(self, *args, **kwargs)
+
+    # Dynamo limits the recompilations of each code object, so the classes must not share one.
+    forward.__code__ = forward.__code__.replace()
+    return forward
 
 
 def _new_instance(mixin: type[Replacement], stock: type) -> object:

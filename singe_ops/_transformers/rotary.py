@@ -1,10 +1,15 @@
-"""The tables of cosines and sines, in as few calls as will make them."""
+"""The tables of cosines and sines, in as few calls as will make them.
+
+Releases differ on whether gradients pass through the tables, so those are left to the stock code.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import dynamic_rope_update
 
-from singe_ops._transformers.known_code import require
+from singe_ops._transformers.guard import Function
 from singe_ops._transformers.replacement import Replacement
 
 
@@ -15,12 +20,15 @@ class RotaryEmbedding(Replacement):
     attention_scaling: float
 
     @classmethod
-    def adapt(cls) -> None:
-        require(cls.stock.forward, "rotary tables")
+    def stands_in_for(cls) -> list[Function]:
+        return [Function(cls.stock, "forward", ("rotary tables",))]
 
     @dynamic_rope_update  # type: ignore[untyped-decorator]
-    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-        return _tables(x, position_ids, self.inv_freq, self.attention_scaling)
+    def fused_forward(self, x: Tensor, position_ids: Tensor) -> Any:
+        frequencies = self.inv_freq
+        if frequencies.requires_grad or position_ids.requires_grad:
+            return self.stock.forward(self, x, position_ids)
+        return _tables(x, position_ids, frequencies, self.attention_scaling)
 
 
 class GemmaRotaryEmbedding(Replacement):
@@ -29,12 +37,14 @@ class GemmaRotaryEmbedding(Replacement):
     summary = RotaryEmbedding.summary
 
     @classmethod
-    def adapt(cls) -> None:
-        require(cls.stock.forward, "gemma rotary tables")
+    def stands_in_for(cls) -> list[Function]:
+        return [Function(cls.stock, "forward", ("gemma rotary tables",))]
 
     @dynamic_rope_update  # type: ignore[untyped-decorator]
-    def forward(self, x: Tensor, position_ids: Tensor, layer_type: str) -> tuple[Tensor, Tensor]:
+    def fused_forward(self, x: Tensor, position_ids: Tensor, layer_type: str) -> Any:
         frequencies = getattr(self, f"{layer_type}_inv_freq")
+        if frequencies.requires_grad or position_ids.requires_grad:
+            return self.stock.forward(self, x, position_ids, layer_type)
         scale = getattr(self, f"{layer_type}_attention_scaling")
         return _tables(x, position_ids, frequencies, scale)
 

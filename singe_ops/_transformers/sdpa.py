@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from singe_ops.nn import repeat_kv
@@ -37,7 +37,7 @@ def sdpa_attention(
             if mask.shape[1] != 1:
                 mask = mask.reshape(mask.shape[0], kv_heads, group, -1)
         q = q.reshape(batch, kv_heads, group, width)
-        result = scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
+        result = functional.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scale)
         return result.reshape(batch, 1, heads * width)
 
     is_causal = is_causal and mask is None
@@ -46,7 +46,7 @@ def sdpa_attention(
     is_grouped = group > 1
     if mask is not None or width > _MAX_GQA_WIDTH:
         k, v, is_grouped = repeat_kv(k, group), repeat_kv(v, group), False
-    result = scaled_dot_product_attention(
+    result = functional.scaled_dot_product_attention(
         q, k, v, mask, dropout, is_causal, scale=scale, enable_gqa=is_grouped
     )
     return result.transpose(1, 2).reshape(batch, length, heads * width)
@@ -63,11 +63,11 @@ _converted = WeakIdKeyDictionary()
 
 def _additive(mask: Tensor, dtype: torch.dtype, layer_index: int) -> Tensor:
     """What torch would make of a bool mask in every layer, made once for all of them."""
-    if mask.dtype != torch.bool or torch.compiler.is_compiling():
+    # An inference tensor does not count its changes, and a hook may make one between two layers.
+    if mask.dtype != torch.bool or torch.compiler.is_compiling() or mask.is_inference():
         return mask
-    # Inference tensors do not count their changes. So only later layers reuse a conversion, and
-    # a mask that is updated in place between two steps is converted again.
-    version = 0 if mask.is_inference() else mask._version
+    # Only later layers reuse a conversion, so each step, and each CUDA graph, makes its own.
+    version = mask._version
     known: _Converted | None = _converted.get(mask)  # type: ignore[no-untyped-call]
     if (
         known is not None

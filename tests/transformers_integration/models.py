@@ -1,6 +1,7 @@
 """Tiny random models of each family, and ways to compare a patched one with its stock twin."""
 
 import copy
+import functools
 import inspect
 from collections import Counter
 
@@ -66,6 +67,17 @@ def patched_copy(stock):
 def twins(*args, **kwargs):
     stock = build(*args, **kwargs)
     return stock, patched_copy(stock)
+
+
+def doubled(function):
+    """A wrapper that passes for what it wraps, and computes something else."""
+
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        result = function(*args, **kwargs)
+        return (result[0] * 2, *result[1:]) if isinstance(result, tuple) else result * 2
+
+    return wrapper
 
 
 def batch(device="cpu", padded=True, length=9):

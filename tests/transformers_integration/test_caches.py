@@ -40,6 +40,10 @@ def tokens_of(length):
     return batch(padded=False, length=length)["input_ids"]
 
 
+def layout_of(tensor):
+    return tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes()
+
+
 @on("portable", "cuda")
 @with_and_without_window
 @each_attention
@@ -62,9 +66,9 @@ def test_speculative_decoding_crops_the_cache(family):
 
 
 @with_and_without_window
-def test_decoding_outgrows_the_first_buffers(family):
+def test_decoding_far_past_the_window(family):
     stock, patched = twins(family)
-    assert_same_generation(patched, stock, batch(length=WINDOW), max_new_tokens=80)
+    assert_same_generation(patched, stock, batch(length=WINDOW), max_new_tokens=20)
 
 
 @with_and_without_window
@@ -93,6 +97,24 @@ def test_the_cache_holds_what_stock_would(family):
         assert vars(actual).keys() == vars(expected).keys()
         assert actual.get_seq_length() == expected.get_seq_length()
         assert_close((actual.keys, actual.values), (expected.keys, expected.values))
+        assert layout_of(actual.keys) == layout_of(expected.keys)
+        assert layout_of(actual.values) == layout_of(expected.values)
+
+
+@on("portable", "cuda")
+@each_attention
+def test_cached_tensors_are_dense_and_outlast_later_calls(device, attention):
+    _, patched = twins("llama", attention, device)
+    cache = DynamicCache(config=patched.config)
+    seen = []
+    for chunk in tokens_of(9).to(device).split([5, 1, 2, 1], dim=1):
+        step(patched, cache, chunk)
+        seen += [(x, x.clone()) for layer in cache.layers for x in (layer.keys, layer.values)]
+        cache.crop(-1)
+    for tensor, original in seen:
+        assert tensor.is_contiguous()
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+        assert torch.equal(tensor, original)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -122,16 +144,14 @@ def test_gradients_flow_through_the_cache(attention):
 
 @with_and_without_window
 @each_attention
-def test_a_padded_decode_step_copies_no_keys(family, attention):
+def test_a_padded_decode_step_repeats_no_keys(family, attention):
     _, patched = twins(family, attention)
     inputs = batch(length=8)
     cache = prefilled(patched, inputs["input_ids"][:, :-1])
-    storages = [layer.keys.untyped_storage().data_ptr() for layer in cache.layers]
     last = inputs["input_ids"][:, -1:]
     counts = ops_of(patched, last, attention_mask=inputs["attention_mask"], **{CACHE: cache})
-    assert [layer.keys.untyped_storage().data_ptr() for layer in cache.layers] == storages
-    assert counts["singe::kv_append"] == LAYERS
-    assert not {"singe::repeat_kv", "singe::concat", "singe::copy_"} & counts.keys()
+    assert counts["singe::swiglu"] + counts["singe::geglu"] == LAYERS
+    assert not {"singe::repeat_kv", "singe::copy_"} & counts.keys()
 
 
 def test_layers_share_one_conversion_of_the_mask():
@@ -154,6 +174,22 @@ def test_a_mask_updated_in_place_between_steps(mode):
             step(model, caches[0], tokens[:, 5:], attention_mask=mask)
             mask[..., :3] = False
             results.append(step(model, caches[1], tokens[:, 5:], attention_mask=mask))
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_mask_updated_in_place_between_layers(mode):
+    def hide_the_start(module, args, kwargs):
+        kwargs["attention_mask"][..., :3] = False
+
+    results = []
+    tokens = tokens_of(6)
+    for model in twins():
+        with mode():
+            cache = prefilled(model, tokens[:, :5])
+            model.model.layers[1].register_forward_pre_hook(hide_the_start, with_kwargs=True)
+            mask = torch.ones(3, 1, 1, 6, dtype=torch.bool)
+            results.append(step(model, cache, tokens[:, 5:], attention_mask=mask))
     assert_close(*results)
 
 

@@ -109,7 +109,7 @@ def test_every_layer_runs_the_kernels(family, attention):
     assert counts.pop("rms_norm") == norms_per_layer * LAYERS + 1
     if attention == "sdpa":
         assert counts.pop("repeat_kv") == 2 * LAYERS
-    names = ["add_rms_norm", "kv_append", "geglu" if family == "gemma3" else "swiglu"]
+    names = ["add_rms_norm", "geglu" if family == "gemma3" else "swiglu"]
     names += ["_rope_like"] if attention == "sdpa" else ["rope", "masked_softmax", "transpose"]
     assert counts == dict.fromkeys(names, LAYERS)
 

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import singe_ops
+from tests.support.backends import on
 from tests.transformers_integration.models import (
     CACHE,
     LAYERS,
@@ -15,6 +16,7 @@ from tests.transformers_integration.models import (
     assert_same_training_step,
     batch,
     build,
+    doubled,
     each_attention,
     each_family,
     logits_and_gradients,
@@ -40,10 +42,31 @@ def test_attention_weights_and_hidden_states(family, recorded_before):
     assert_close(actual.hidden_states, expected.hidden_states)
 
 
-def test_attention_weights_keep_their_dtype_under_autocast():
-    with torch.autocast("cpu", torch.bfloat16):
-        outputs = [model(**batch(), output_attentions=True) for model in twins("llama", "eager")]
-    assert [output.attentions[0].dtype for output in outputs] == [torch.float32] * 2
+@on("portable", "cuda")
+@pytest.mark.parametrize("autocast", [False, True])
+def test_attention_weights_have_their_gradients(device, autocast):
+    results = []
+    inputs = batch(device, padded=False)
+    for model in twins("llama", "eager", device, num_hidden_layers=1):
+        with torch.autocast(device.type, torch.bfloat16, autocast):
+            output = model(**inputs, output_attentions=True)
+        (weights,) = output.attentions
+        assert_close(weights.sum(-1), torch.ones(weights.shape[:-1], device=device))
+        results.append((weights, *torch.autograd.grad(output.logits.float().sum(), weights)))
+    for expected, actual in zip(*results, strict=True):
+        assert actual.dtype == expected.dtype == torch.float32
+        assert (actual - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_rotary_frequencies_that_need_gradients(family):
+    results = []
+    inputs = batch(padded=False)
+    for model in twins(family):
+        frequencies = [x.requires_grad_() for x in model.model.rotary_emb.buffers()]
+        loss = model(**inputs).logits.mean()
+        results.append(torch.autograd.grad(loss, frequencies, materialize_grads=True))
+    assert_close(*results)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3"])
@@ -96,6 +119,17 @@ def test_a_hook_on_a_module_that_would_be_fused_away(name, register, hook):
 def test_gradient_checkpointing(family, attention, reentrant):
     stock, patched = twins(family, attention)
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    calls = []
+    patched.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(None))
+    assert_same_training_step(patched.train(), stock.train(), batch())
+    assert len(calls) == 2
+
+
+def test_a_layer_that_runs_stock_code_is_checkpointed_once(monkeypatch):
+    stock, patched = twins()
+    patched.gradient_checkpointing_enable({"use_reentrant": True})
+    layer = type(stock.model.layers[0])
+    monkeypatch.setattr(layer, "forward", doubled(layer.forward))
     calls = []
     patched.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(None))
     assert_same_training_step(patched.train(), stock.train(), batch())

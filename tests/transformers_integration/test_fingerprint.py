@@ -2,15 +2,15 @@
 
 import inspect
 import re
-import runpy
 import textwrap
 
 import pytest
+import torch
 from transformers.models.llama import modeling_llama
 
 import singe_ops
 from singe_ops._transformers.fingerprint import fingerprint, undecorated
-from tests.transformers_integration.models import CACHE, LAYERS, batch, build
+from tests.transformers_integration.models import CACHE, LAYERS, assert_close, batch, build
 
 ORIGINAL = """
 def forward(self, x, mask=None, scale=1, **kwargs):
@@ -21,10 +21,12 @@ def forward(self, x, mask=None, scale=1, **kwargs):
 
 @pytest.fixture
 def define(tmp_path):
-    def from_source(source, namespace=None):
+    def from_source(source, module_globals=None):
         path = tmp_path / f"{len(list(tmp_path.iterdir()))}.py"
         path.write_text(source)
-        return runpy.run_path(str(path), namespace)["forward"]
+        defined = {}
+        exec(compile(source, path, "exec"), module_globals or {}, defined)
+        return defined["forward"]
 
     return from_source
 
@@ -69,6 +71,17 @@ def test_edits_that_count(define, old, new):
 def test_code_without_source_is_left_and_reported(monkeypatch):
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", eval("lambda self, x: x"))
     assert "cannot be read" in singe_ops.patch(build()).left["model.layers.0.mlp"]
+
+
+def test_a_copy_of_the_code_with_helpers_of_its_own_is_left(define, monkeypatch):
+    source = inspect.getsource(undecorated(modeling_llama.apply_rotary_pos_emb))
+    source = source[source.index("def ") :] + "forward = apply_rotary_pos_emb"
+    copied = define(source, {"rotate_half": torch.neg})
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", copied)
+    model, inputs = build(), batch()
+    expected = model(**inputs).logits
+    assert "has replaced" in singe_ops.patch(model).left["model.layers.0.self_attn"]
+    assert_close(model(**inputs).logits, expected)
 
 
 def test_a_release_that_renames_and_adds_keywords(define, monkeypatch):

@@ -1,41 +1,28 @@
 """What `patch` changes, what it leaves alone, and what it says."""
 
 import copy
-import functools
 import io
+import pkgutil
 
 import pytest
 import torch
 import transformers
-from transformers import cache_utils
-from transformers.integrations import sdpa_attention
 from transformers.models.llama import modeling_llama
 
 import singe_ops
 from tests.support.processes import run_python
 from tests.transformers_integration.models import (
-    LAYERS,
     assert_close,
     assert_same_generation,
     assert_same_training_step,
     batch,
     build,
     config_of,
+    doubled,
     each_family,
     singe_ops_of,
     twins,
 )
-
-
-def doubled(function):
-    """A wrapper that passes for what it wraps, and computes something else."""
-
-    @functools.wraps(function)
-    def wrapper(*args, **kwargs):
-        result = function(*args, **kwargs)
-        return (result[0] * 2, *result[1:]) if isinstance(result, tuple) else result * 2
-
-    return wrapper
 
 
 def report_of_a_faithful_patch(stock):
@@ -56,7 +43,7 @@ def test_the_report():
     assert str(report).splitlines() == [
         "Replaced:",
         "  model.layers.0: add_rms_norm",
-        "  model.layers.0.self_attn: rope, kv_append, and attention on grouped heads",
+        "  model.layers.0.self_attn: rope, and attention on grouped heads",
         "  model.layers.0.input_layernorm and 2 more: rms_norm",
         "  model.rotary_emb: rotary tables in fewer calls",
         "Left:",
@@ -125,6 +112,23 @@ def test_a_copy_is_patched_and_independent(duplicate):
     assert_same_generation(twin, stock, inputs)
 
 
+def test_pickles_name_what_earlier_releases_named():
+    """Each module was saved as this call, followed by its state."""
+    stock = build()
+    mixins = {
+        "LlamaAttention": "attention:Attention",
+        "LlamaDecoderLayer": "decoder_layer:DecoderLayer",
+        "LlamaMLP": "mlp:GatedMLP",
+        "LlamaRMSNorm": "norm:Norm",
+        "LlamaRotaryEmbedding": "rotary:RotaryEmbedding",
+    }
+    new_instance = pkgutil.resolve_name("singe_ops._transformers.replacement:_new_instance")
+    for module in stock.modules():
+        if mixin := mixins.get(type(module).__name__):
+            mixin = pkgutil.resolve_name(f"singe_ops._transformers.{mixin}")
+            assert isinstance(new_instance(mixin, type(module)), mixin)
+
+
 def test_a_copy_made_under_other_code_runs_that_code(monkeypatch):
     stock, patched = twins()
     monkeypatch.setattr(
@@ -159,31 +163,6 @@ def test_a_forward_set_on_the_instance_is_left_and_reported():
     expected = model(**inputs).logits
     assert list(singe_ops.patch(model).left) == ["model.layers.0.post_attention_layernorm"]
     assert_close(model(**inputs).logits, expected)
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "left", "attention"),
-    [
-        (modeling_llama.LlamaRMSNorm, "forward", "model.norm", "sdpa"),
-        (modeling_llama.LlamaRotaryEmbedding, "forward", "model.rotary_emb", "sdpa"),
-        (modeling_llama.LlamaDecoderLayer, "forward", "model.layers.0", "sdpa"),
-        (modeling_llama.LlamaMLP, "forward", "model.layers.0.mlp", "sdpa"),
-        (transformers.activations.SiLUActivation, "forward", "model.layers.0.mlp", "sdpa"),
-        (modeling_llama.LlamaAttention, "forward", "model.layers.0.self_attn", "sdpa"),
-        (modeling_llama, "apply_rotary_pos_emb", "model.layers.0.self_attn", "sdpa"),
-        (modeling_llama, "rotate_half", "model.layers.0.self_attn", "sdpa"),
-        (modeling_llama, "eager_attention_forward", "model.layers.0.self_attn", "eager"),
-        (modeling_llama, "repeat_kv", "model.layers.0.self_attn", "eager"),
-        (sdpa_attention, "repeat_kv", "model.layers.0.self_attn", "sdpa"),
-        (cache_utils.DynamicLayer, "update", "model.layers.0.self_attn", "sdpa"),
-    ],
-)
-def test_changed_code_is_left_and_reported(monkeypatch, owner, name, left, attention):
-    stock = build("llama", attention)
-    monkeypatch.setattr(owner, name, doubled(getattr(owner, name)))
-    report = report_of_a_faithful_patch(stock)
-    assert left in report.left
-    assert len(report.replaced) > LAYERS
 
 
 def test_patch_wants_a_module():
