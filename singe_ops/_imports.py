@@ -1,22 +1,36 @@
 """Registers with parts of torch that are slow to import, whenever the user's program loads them."""
 
 import copy
+import functools
 import importlib.abc
 import importlib.util
 import sys
 import threading
+import warnings
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
-def when_imported(name: str, action: Callable[[], object]) -> None:
-    """Runs `action` as soon as the module `name` is fully imported, which it may be already."""
+def when_imported(name: str, action: Callable[[], object], otherwise: str) -> None:
+    """Runs `action` as soon as the module `name` is fully imported, which it may be already.
+
+    If `action` fails, the import still succeeds, and a warning says what happens `otherwise`.
+    """
+    attempt = functools.partial(_attempt, name, action, otherwise)
     if name in sys.modules:
         importlib.import_module(name)  # waits, if another thread is still at it
-        action()
+        attempt()
     else:
-        sys.meta_path.insert(0, _Watcher(name, action))
+        sys.meta_path.insert(0, _Watcher(name, attempt))
+
+
+def _attempt(name: str, action: Callable[[], object], otherwise: str) -> None:
+    try:
+        action()
+    except Exception as error:  # It uses private names of torch, which any release may change.
+        message = f"singe_ops could not register with {name}, so {otherwise}: {error!r}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 class _Watcher(importlib.abc.MetaPathFinder, threading.local):

@@ -43,6 +43,26 @@ def test_nothing_is_compiled_or_written(process):
     assert (process["kernels"], process["cache"]) == ([0, 0], [])
 
 
+@pytest.mark.parametrize(
+    ("module", "break_registration"),
+    [
+        ("torch._inductor.compile_fx", "sys.modules['singe_ops._inductor.definition'] = None"),
+        ("torch.distributed.tensor", "del torch.library.register_torch_dispatch"),
+    ],
+    ids=["inductor", "dtensor"],
+)
+def test_a_failed_registration_warns_and_spares_the_import(module, break_registration):
+    script = f"""
+        import sys, warnings, torch, singe_ops
+
+        {break_registration}
+        with warnings.catch_warnings(record=True) as caught:
+            import {module}
+        print(sum("could not register with {module}" in str(each.message) for each in caught))
+    """
+    assert run_python(script) == "1"
+
+
 @pytest.mark.cuda
 def test_a_visible_gpu_is_left_alone():
     """A child can use CUDA only if its parent had not started the driver."""

@@ -7,7 +7,6 @@ reduction across ranks, so the ops take over the whole call: see `dispatch`.
 from typing import Any
 
 import torch
-from torch._compile import _disable_dynamo
 
 from singe_ops._catalog import OVERLOADS
 from singe_ops._imports import when_imported
@@ -16,14 +15,15 @@ _library = torch.library.Library("singe", "FRAGMENT")  # type: ignore[no-untyped
 
 
 def _register() -> None:
+    from torch._compile import _disable_dynamo
     from torch.distributed.tensor import DTensor
 
+    dispatch = _disable_dynamo(_dispatch)
     for overloads in OVERLOADS.values():
         for overload in overloads:
-            torch.library.register_torch_dispatch(overload, DTensor, _dispatch, lib=_library)
+            torch.library.register_torch_dispatch(overload, DTensor, dispatch, lib=_library)
 
 
-@_disable_dynamo
 def _dispatch(_class: type, op: Any, _types: Any, args: Any, kwargs: Any) -> Any:
     # Not in `_register`, which may run in the middle of these very modules' import.
     from singe_ops._distributed.dispatch import dispatch
@@ -31,4 +31,4 @@ def _dispatch(_class: type, op: Any, _types: Any, args: Any, kwargs: Any) -> Any
     return dispatch(op, args, kwargs)
 
 
-when_imported("torch.distributed.tensor", _register)
+when_imported("torch.distributed.tensor", _register, otherwise="its ops will refuse DTensors")

@@ -13,4 +13,4 @@ def _install() -> None:
     dissolve.install()
 
 
-when_imported("torch._inductor.compile_fx", _install)
+when_imported("torch._inductor.compile_fx", _install, otherwise="Inductor will not fuse its ops")

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,8 @@ from singe_ops._inductor.ties import calls_that_find_ties
 # whether it is checkpointed, passes to the nodes that replace it.
 _OWN_META = {"val", "tensor_meta", "eager_input_vals", "unbacked_bindings", "original_aten"}
 
+_has_warned = False
+
 
 def install() -> None:
     """Uses two lists of the whole process.
@@ -29,24 +32,38 @@ def install() -> None:
     releases keep them by thread.
     """
     dissolving: Any = _Dissolving()
-    joint_graph.pass_patterns.insert(0, dissolving)
+    # Both are looked up before either is used, since the pass must not run without its cache key.
+    add_pass, add_to_cache_keys = joint_graph.pass_patterns.insert, custom_backend_passes.update
     # Every cache key holds the `uuid` of these. No device has this name, so none is run from here.
-    custom_backend_passes["singe"] = dissolving
+    add_to_cache_keys(singe=dissolving)
+    add_pass(0, dissolving)
 
 
 def dissolve(graph: fx.Graph) -> int:
     """Replaces the singe ops that are faster fused. Returns how many."""
     count = 0
     exact: set[fx.Node] = set()
-    for call in [] if _keeps_ops() else list(filter(is_singe, graph.nodes)):
-        if call in exact or not (definition := definition_of(call)):
-            continue
-        if ties := calls_that_find_ties(call, definition):
-            exact.update(ties)
-        elif not kernel_is_faster(call, definition):
-            _replace(call, definition)
-            count += 1
+    try:
+        for call in [] if _keeps_ops() else list(filter(is_singe, graph.nodes)):
+            if call in exact or not (definition := definition_of(call)):
+                continue
+            if ties := calls_that_find_ties(call, definition):
+                exact.update(ties)
+            elif not kernel_is_faster(call, definition):
+                count += 1  # first, so that Inductor also tidies a graph that is changed in part
+                _replace(call, definition)
+    except Exception as error:  # Tracing uses private names of torch, which any release may change.
+        # All later calls stay too, since they may have to find the ties of this one.
+        _warn_once(error)
     return count
+
+
+def _warn_once(error: Exception) -> None:
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
+        message = f"singe_ops could not dissolve an op, so Inductor will not fuse it: {error!r}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 class _Dissolving(CustomGraphModulePass):

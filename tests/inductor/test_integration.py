@@ -182,6 +182,46 @@ def test_cached_graphs_follow_the_switch_and_the_code(monkeypatch):
         assert compile_afresh() == (False, True)
 
 
+def test_a_pass_that_fails_warns_once_and_keeps_the_ops(monkeypatch):
+    def moved(call):
+        raise AttributeError("a private name has moved")
+
+    monkeypatch.setattr(dissolve, "definition_of", moved)
+    monkeypatch.setattr(dissolve, "_has_warned", False)
+    with pytest.warns(RuntimeWarning, match="a private name has moved") as caught:
+        for size in (3, 4):
+            result, called = run_compiled(lambda x: singe_ops.add(x, 1), torch.zeros(size))
+            assert (result.tolist(), set(called)) == ([1] * size, {"add"})
+    assert sum("singe_ops" in str(each.message) for each in caught) == 1
+
+
+@pytest.mark.parametrize(
+    "move",
+    ["del common.custom_backend_passes", "joint_graph.pass_patterns = ()"],
+    ids=["missing", "changed"],
+)
+def test_an_inductor_that_has_changed_is_left_as_it_was(move):
+    script = f"""
+        import warnings, torch, torch._inductor.compile_fx
+        from torch._inductor.codegen import common
+        from torch._inductor.fx_passes import joint_graph
+
+        passes, keyed = joint_graph.pass_patterns, common.custom_backend_passes
+        before = list(passes), dict(keyed)
+        {move}
+        with warnings.catch_warnings(record=True) as caught:
+            import singe_ops
+        assert (passes, keyed) == before
+        common.custom_backend_passes = keyed
+
+        from tests.inductor.support import run_compiled
+
+        called = run_compiled(lambda x: singe_ops.add(x, 1), torch.zeros(2))[1]
+        print(*set(called), sum("will not fuse" in str(each.message) for each in caught))
+    """
+    assert run_python(script, TORCHINDUCTOR_FORCE_DISABLE_CACHES=1) == "add 1"
+
+
 @pytest.mark.parametrize("first", ["", "torch.compile(torch.sin)(x)"], ids=["before", "after"])
 def test_ops_dissolve_whenever_singe_is_imported(first):
     """The second compilation is in a new thread, which shares few of Inductor's settings."""
