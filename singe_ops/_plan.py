@@ -12,6 +12,7 @@ from singe_ops import _attention, _elementwise, _movement, _reductions
 from singe_ops._catalog import OVERLOADS
 from singe_ops._program import dtype_name
 from singe_ops._rehearsal import Gpu, Rehearsal
+from singe_ops._unobserved import under_mode
 
 # A common card of each architecture.
 _GPUS = {
@@ -137,14 +138,16 @@ def plan(
     """
     function = _op_named(op) if isinstance(op, str) else op
     gpu = _gpu_named(arch) if arch is not None else _gpu_of(pytree.tree_leaves((args, kwargs)))
-    with Rehearsal(gpu) as rehearsal:
-        function(*args, **kwargs)
-    launches = tuple(
-        Launch(**fields | {"accumulator": getattr(torch, fields["accumulator"], None)})
-        for fields in rehearsal.launches
-    )
+    rehearsal = Rehearsal(gpu)
+    under_mode(rehearsal, lambda: function(*args, **kwargs))
+    launches = tuple(map(_launch_of, rehearsal.launches))
     name = getattr(function, "__name__", repr(function))
     return Plan(name, f"sm_{gpu.architecture}", launches, rehearsal.compile)
+
+
+def _launch_of(fields: dict[str, Any]) -> Launch:
+    fields = fields | {"accumulator": getattr(torch, fields["accumulator"], None)}
+    return Launch(**fields)
 
 
 def _op_named(name: str) -> Callable[..., Any]:

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from singe_ops._unobserved import restoring
+
 # Torch's allocators align to this, and no kernel cares about more.
 _ALIGNMENT = 64
 
@@ -49,21 +51,21 @@ class Rehearsal(TorchFunctionMode):
         twins = _twins_of(tensors, name.partition(".")[0])
         args, kwargs = pytree.tree_map_only(Tensor, lambda real: twins[id(real)], (args, kwargs))
         self._calls.append(functools.partial(func, *args, **kwargs))
-        torch.ops._singe.begin_plan(*self._gpu)
-        try:
-            return self._calls[-1]()
-        finally:
-            self.launches += torch.ops._singe.end_plan(False)
+        return self._planning(self._calls[-1], compiles=False)
 
     def compile(self) -> None:
         """Plans the same calls again, and builds their kernels."""
-        torch.ops._singe.begin_plan(*self._gpu)
-        try:
-            with torch.inference_mode():  # whatever mode the calls were allowed in
-                for call in self._calls:
-                    call()
-        finally:
-            torch.ops._singe.end_plan(True)
+        with torch._C._InferenceMode(True):  # whatever mode the calls were allowed in
+            self._planning(lambda: [call() for call in self._calls], compiles=True)
+
+    def _planning(self, action: Callable[[], object], compiles: bool) -> object:
+        def run() -> object:
+            torch.ops._singe.begin_plan(*self._gpu)
+            result = action()
+            self.launches += torch.ops._singe.end_plan(compiles)
+            return result
+
+        return restoring(lambda: torch.ops._singe.end_plan(False), run)
 
 
 def _refuse_a_write(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -108,7 +110,7 @@ def _twin(tensor: Tensor, storages: dict[int, torch.UntypedStorage]) -> Tensor:
     memory = torch.empty(skew + storage.nbytes(), dtype=torch.uint8, device="meta")
     shared = storages.setdefault(storage._cdata, memory.untyped_storage())
     offset = tensor.storage_offset() + skew // tensor.element_size()
-    with torch.inference_mode(tensor.is_inference()):
+    with torch._C._InferenceMode(tensor.is_inference()):
         twin = torch.empty(0, dtype=tensor.dtype, device="meta")
         twin.set_(shared, offset, tensor.shape, tensor.stride())
         torch._C._set_conj(twin, tensor.is_conj())

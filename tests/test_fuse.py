@@ -14,20 +14,15 @@ from torch.testing import assert_close
 
 import singe_ops
 from singe_ops import fuse
-from tests.support.fusible import BINARY, UNARY, Pair, adam_, chain
+from tests.support.fusible import BINARY, UNARY, Pair, adam_, chain, counting_traces
 
 singe = torch.ops.singe
 
 
-def counting(function):
-    """`function`, fused, and a list that grows each time that it is traced."""
-    traces = []
-
-    def counted(*args, **kwargs):
-        traces.append(None)
-        return function(*args, **kwargs)
-
-    return fuse(counted), traces
+@pytest.fixture
+def traces():
+    with counting_traces() as counter:
+        yield counter
 
 
 @pytest.mark.parametrize("name", UNARY.split() + BINARY.split())
@@ -126,29 +121,26 @@ def test_adam_in_place(device):
         assert_close(param, expected.detach())
 
 
-def test_numbers_reach_math_without_a_new_trace():
-    traces = []
-
+def test_numbers_reach_math_without_a_new_trace(traces):
     @fuse
     def function(x, beta, step):
-        traces.append(None)
         return x / math.sqrt(1 - beta**step)
 
     for step in range(1, 5):
         actual = function(torch.ones(step, dtype=torch.float64), 0.999, step)
         assert actual[0].item() == 1 / math.sqrt(1 - 0.999**step)
-    assert len(traces) == 1
+    assert traces.call_count == 1
 
 
-def test_one_trace_for_each_combination_of_dtypes_and_ranks():
-    fused, traces = counting(lambda x, n: x * n + x.shape[0])
+def test_one_trace_for_each_combination_of_dtypes_and_ranks(traces):
+    fused = fuse(lambda x, n: x * n + x.shape[0])
     for size in range(4):
         assert_close(fused(torch.ones(size), size / 2), torch.full((size,), size / 2 + size))
     assert_close(fused(torch.ones(1), np.float32(2)), torch.tensor([3.0]))
-    assert len(traces) == 1
+    assert traces.call_count == 1
     for x, n in [(torch.ones(2, 2), 0.5), (torch.ones(2).long(), 0.5), (torch.ones(2).long(), 2)]:
         assert_close(fused(x, n), x * n + 2)
-    assert len(traces) == 4
+    assert traces.call_count == 4
 
 
 @pytest.mark.parametrize(
@@ -165,12 +157,12 @@ def test_one_trace_for_each_combination_of_dtypes_and_ranks():
         (lambda x, n: x if x.shape[0] > n else -x, [1, 5, 0], 2),
     ],
 )
-def test_a_branch_on_a_number_is_checked_at_each_call(function, numbers, trace_count):
-    fused, traces = counting(function)
+def test_a_branch_on_a_number_is_checked_at_each_call(function, numbers, trace_count, traces):
+    fused = fuse(function)
     x = torch.randn(2, 3) * 9
     for n in numbers:
         assert_close(fused(x, n), function(x, n), equal_nan=True)
-    assert len(traces) == trace_count
+    assert traces.call_count == trace_count
 
 
 def test_options_keywords_and_containers():

@@ -18,6 +18,7 @@ from torch.testing import assert_close
 
 import singe_ops
 from singe_ops import fuse
+from tests.support.fusible import counting_traces
 
 SCALE = 2.0
 
@@ -149,16 +150,16 @@ def test_an_attribute_whose_name_is_computed(read):
 
 
 def test_an_attribute_that_is_not_read_makes_no_new_trace():
-    config, traces = types.SimpleNamespace(step=0, activation="relu"), []
+    config = types.SimpleNamespace(step=0, activation="relu")
 
     @fuse
     def function(x):
-        traces.append(None)
         return getattr(torch, config.activation)(x) * getattr(config, "scale", 2)
 
-    for config.step in range(3):
-        assert function(torch.ones(1)).item() == 2
-    assert len(traces) == 1
+    with counting_traces() as traces:
+        for config.step in range(3):
+            assert function(torch.ones(1)).item() == 2
+    assert traces.call_count == 1
 
 
 def test_a_schedulers_learning_rate():
@@ -212,6 +213,30 @@ def test_a_captured_number_that_keeps_changing_needs_no_new_kernel():
         change(step / 7)
         programs.add(singe_ops.plan(fused, torch.ones(3)).launches[0].program)
     assert len(programs) == 2
+
+
+@pytest.mark.parametrize("count", [17, 256])
+def test_many_captured_numbers_that_keep_changing_need_no_new_kernel(count):
+    factors, x = [], torch.ones(3, dtype=torch.float64)
+    fused, programs = fuse(lambda x: sum(x * factor for factor in factors)), set()
+    for step in range(4):
+        factors[:] = [random.random() + step for _ in range(count)]
+        assert_close(fused(x), x * sum(factors))
+        programs.add(singe_ops.plan(fused, x).launches[0].program)
+    assert len(programs) == 2
+
+
+def test_more_changing_numbers_than_a_kernel_takes_are_refused():
+    factors = []
+    fused = fuse(lambda x: sum(x * factor for factor in factors))
+
+    def keep_changing():
+        for step in range(40):
+            factors[:] = [random.random() + step for _ in range(257)]
+            fused(torch.ones(1))
+
+    with pytest.raises(NotImplementedError, match="at most 256 captured numbers"):
+        keep_changing()
 
 
 def test_a_captured_tensor_is_read_and_updated_in_place(device):
@@ -270,30 +295,9 @@ def test_a_trace_keeps_no_argument_alive():
     assert [reference() for reference in references] == [None] * 3
 
 
-def test_a_counter_of_traces_is_not_a_captured_value():
-    count = 0
-
-    @fuse
-    def function(x):
-        nonlocal count
-        count += 1
-        return x * np.sqrt(2 / np.pi)
-
-    for x in [torch.ones(2), torch.ones(2, 2), torch.ones(3)]:
-        assert_close(function(x), x * np.sqrt(2 / np.pi))
-    assert count == 2
-
-
-def test_a_function_that_changes_what_it_reads_is_refused():
-    step = 0
-
-    def function(x):
-        nonlocal step
-        step += 1
-        return x * step
-
-    with pytest.raises(NotImplementedError, match="changes a value that it reads"):
-        fuse(function)(torch.ones(3))
+def test_numpys_functions_of_constants():
+    x = torch.ones(2)
+    assert_close(fuse(lambda x: x * np.sqrt(2 / np.pi))(x), x * np.sqrt(2 / np.pi))
 
 
 ARRAY = np.ones(3)

@@ -8,6 +8,7 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from singe_ops import fuse
 from tests.fixtures.fused_format_1 import ARCHIVE, Model, example_inputs, unfused
@@ -96,6 +97,13 @@ def test_captured_values_are_guarded():
     assert_close(function(x), x * 2 + weight)
     scale, weight = 3.0, torch.randn(3)
     assert_close(function(x), x * 3 + weight)
+
+
+def test_a_function_that_captures_inside_a_checkpoint():
+    scale, x = 2.0, torch.ones(3, dtype=torch.bfloat16, requires_grad=True)
+    fused = fuse(lambda x: x * x * scale)
+    function, _ = compiled(lambda x: checkpoint(fused, x, use_reentrant=False))
+    assert torch.autograd.grad(function(x).sum(), x)[0].tolist() == [4] * 3
 
 
 def test_many_fused_functions_do_not_share_a_recompile_limit():

@@ -44,7 +44,7 @@ def test_operations_that_cannot_be_fused():
         lambda x: x - x.mean(),
         lambda x: (x.sum(0), x.sum(1)),
         lambda x: torch.no_grad()(torch.sin)(x) * x,
-        lambda x: {x + 1},
+        lambda x: {x.ndim},
         lambda x: torch.tensor(1.0),
     ]
     assert_expected_inline(
@@ -150,6 +150,43 @@ RuntimeError: singe_ops.fuse: `add_` gives 2 dims, but its destination has 1 (at
     )
 
 
+@pytest.mark.parametrize(
+    ("function", "dtype", "number"),
+    [
+        (lambda x, n: x.masked_fill(x > 0, n), torch.half, -1e9),
+        (lambda x, n: x.masked_fill_(x > 0, n), torch.int8, 300),
+        (lambda x, n: x.masked_fill(x > 0, n), torch.int32, float("nan")),
+        (lambda x, n: x.fill_(n), torch.half, 65510.0),
+        (lambda x, n: x.fill_(n), torch.uint8, -300),
+        (lambda x, n: torch.full_like(x, n), torch.float32, 1e39),
+        (lambda x, n: torch.full_like(x, n), torch.float32, 1j),
+        (lambda x, n: torch.where(x < 0, x, n), torch.int8, 300),
+        (lambda x, n: x.clamp(n), torch.int8, 300),
+        (lambda x, n: x.clamp(0, n), torch.int8, 300),
+        (lambda x, n: x.add(x, alpha=n), torch.int8, 300),
+        (lambda x, n: x.addcmul(x, x, value=n), torch.int8, 300),
+        (lambda x, n: x + torch.tensor(n, dtype=x.dtype), torch.int8, 300),
+        (lambda x, n: x**n, torch.int8, 300),
+        (lambda x, n: x**n, torch.int64, -1),
+    ],
+)
+def test_a_number_that_does_not_fit(function, dtype, number):
+    fused, x, fitting = fuse(function), torch.ones(3, dtype=dtype), type(number)(2)
+    torch.testing.assert_close(fused(x.clone(), fitting), function(x.clone(), fitting))
+    for call in (function, fused, lambda x, n: fuse(lambda x: function(x, n))(x)):
+        with pytest.raises(RuntimeError, match=r"overflow|negative"):
+            call(x, number)
+    assert x.tolist() == [1] * 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "number"), [(torch.half, -float("inf")), (torch.half, 65504), (torch.uint8, -1)]
+)
+def test_a_number_that_just_fits(dtype, number):
+    x = torch.ones(3, dtype=dtype)
+    assert torch.equal(fuse(torch.full_like)(x, number), torch.full_like(x, number))
+
+
 def test_limits():
     def deep(x):
         while True:
@@ -205,7 +242,10 @@ def test_a_failed_trace_leaves_torch_as_it_was():
 
 
 def test_a_tensor_that_escapes_a_trace_cannot_be_used():
-    kept = []
-    fuse(lambda x: kept.append(x + 1))(torch.ones(1))
+    def function(x):
+        raise ValueError("rejected", x + 1)
+
+    with pytest.raises(ValueError, match="rejected") as caught:
+        fuse(function)(torch.ones(1))
     with pytest.raises(RuntimeError, match="kept from inside a fused function"):
-        kept[0].sin()
+        caught.value.args[1].sin()

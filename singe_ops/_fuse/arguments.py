@@ -1,5 +1,6 @@
 """Takes a function's arguments and results apart into leaves, and puts them together again."""
 
+import collections
 import enum
 import numbers
 import operator
@@ -8,12 +9,21 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.fx.immutable_collections import immutable_dict
 
 # The shape of a result: None for a leaf, or a container's type and the layouts of its items.
 # Python's own types go by name, since Dynamo cannot take them for constants.
 Layout: TypeAlias = "tuple[str | type, tuple[Layout, ...]] | None"
 
-_CONTAINERS: dict[str | type, type] = {"tuple": tuple, "list": list, "dict": dict}
+_CONTAINERS: dict[str | type, type] = {
+    kind.__name__: kind for kind in (tuple, list, dict, collections.OrderedDict)
+}
+# Any other kind of dict may behave in its own way, so it counts as an object.
+DICTS: dict[type, str] = {
+    dict: "dict",
+    immutable_dict: "dict",  # as it comes out of a compiled graph
+    collections.OrderedDict: "OrderedDict",
+}
 
 # A trace is made for each value of these.
 OPTIONS = (type(None), bool, str, torch.dtype, torch.device)
@@ -36,7 +46,7 @@ def flatten(values: Iterable[Any], leaves: list[Any]) -> tuple[Hashable, ...]:
             signature.append(value)
         elif isinstance(value, (tuple, list)):
             signature.append((kind, flatten(value, leaves)))
-        elif isinstance(value, dict):
+        elif kind in DICTS:
             signature.append((kind, tuple(value), flatten(value.values(), leaves)))
         elif number := parameter_type(value):
             signature.append(number)
@@ -54,15 +64,16 @@ def substitute(value: Any, leaves: Iterator[Any]) -> Any:
     if isinstance(value, (tuple, list)):
         items = [substitute(item, leaves) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, dict):
-        return {key: substitute(item, leaves) for key, item in value.items()}
+    if type(value) in DICTS:
+        pairs = [(key, substitute(item, leaves)) for key, item in value.items()]
+        return _CONTAINERS[DICTS[type(value)]](pairs)
     return next(leaves)
 
 
 def layout_of(result: Any, leaves: list[Any]) -> Layout:
     """Returns the layout of `result`, and appends its leaves, a dict's keys among them."""
-    if isinstance(result, dict):
-        return "dict", tuple(layout_of(pair, leaves) for pair in result.items())
+    if type(result) in DICTS:
+        return DICTS[type(result)], tuple(layout_of(pair, leaves) for pair in result.items())
     if isinstance(result, (tuple, list)):
         plain = "list" if isinstance(result, list) else "tuple"
         kind = type(result) if hasattr(result, "_fields") else plain

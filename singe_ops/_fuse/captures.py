@@ -5,6 +5,7 @@ walks from the function through globals, closures, attributes, containers and ot
 writes the same walk into the host program. What it cannot see into, it refuses.
 """
 
+import collections
 import contextlib
 import enum
 import functools
@@ -13,20 +14,34 @@ import inspect
 import operator
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from singe_ops._fuse.arguments import OPTIONS, number_type
+from singe_ops._fuse.arguments import DICTS, OPTIONS, number_type
 from singe_ops._fuse.errors import is_library, refuse
 from singe_ops._fuse.host import Host, has_type, is_alike, is_same, unary
 from singe_ops._fuse.reads import WHOLE, Path, Reads, reads_of
+from singe_ops._fuse.settings import QUESTIONS, is_about_state
+from singe_ops._fuse.snapshot import Snapshot
 
 _MAX_VALUES = 2000
-_PURE_MODULES = ("builtins", "functools", "itertools", "math", "operator", "_operator")
+_PURE_MODULES = (
+    "builtins",
+    "functools",
+    "itertools",
+    "math",
+    "operator",
+    "_operator",
+    "_collections",
+)
 _PURE_PACKAGES = ("torch", "singe_ops")
 _VALUES = (*OPTIONS, bytes, range, slice, torch.finfo, torch.iinfo, torch.memory_format)
+_CONTAINERS = (tuple, list, *DICTS, collections.defaultdict)
+# With these, code can set an attribute whose name it does not hold.
+_SETTERS = ("setattr", "delattr", "vars", "__dict__", "__setattr__")
 _FIXED = (
     enum.Enum,
     enum.EnumMeta,
@@ -42,7 +57,10 @@ class Captures:
 
     def __init__(self, host: Host, function: object, objects: list[int]) -> None:
         self.tensors: dict[int, int] = {}  # the slot of each tensor, by its id
+        self.questions: set[Callable[[], bool]] = set()  # about torch's settings
         self._host = host
+        self._functions: dict[types.FunctionType, None] = {}
+        self._holders: dict[int, str] = {}  # the name of each slot that the walk looked into
         self._unloaded: set[str] = set()  # modules that the function may import
         self._reads_any_attribute = False
         self._reads = Reads()
@@ -60,7 +78,41 @@ class Captures:
 
     @property
     def are_empty(self) -> bool:
-        return not self._reached
+        """Whether the dtypes, sizes and numbers of its arguments are all that the function uses."""
+        asks_about_tensors = self.compare_identity or "Parameter" in self._reads.names
+        return not (self._reached or self.questions or asks_about_tensors)
+
+    @property
+    def compare_identity(self) -> bool:
+        return self._reads.compares_identity
+
+    @property
+    def objects(self) -> dict[int, int]:
+        """The slot of everything but numbers and options, by its id."""
+        return {id(self._host.values[slot]): slot for slot in self._holders}
+
+    def snapshot(self) -> Snapshot:
+        """Of what the function could change."""
+        snapshot, reads = Snapshot(), self._reads
+        keys = reads.written if reads.names.keys().isdisjoint(_SETTERS) else None
+        for function in self._functions:
+            written = reads_of(function.__code__).written
+            for name in written:
+                snapshot.add_items(name, function.__globals__, [name])
+            for name, cell in _cells_of(function):
+                if name in written:
+                    snapshot.add_slots(name, cell, ["cell_contents"])
+        for slot, name in self._holders.items():
+            value = self._host.values[slot]
+            grows = isinstance(value, collections.defaultdict)
+            if isinstance(value, (list, dict, set)) and (reads.changes_items or grows):
+                snapshot.add_items(name, value)
+            if keys is None or keys:
+                is_module = inspect.ismodule(value)  # to which an import may add a name
+                snapshot.add_attributes(
+                    name, value, reads.names if keys is None and is_module else keys
+                )
+        return snapshot
 
     @property
     def miss_a_module(self) -> bool:
@@ -93,6 +145,9 @@ class Captures:
             return
         self._seen.add((slot, paths))
         value = self._host.values[slot]
+        self._holders.setdefault(slot, name)
+        if _is_torch_function(value):
+            self._watch_setting(value, [value.__name__])
         if isinstance(value, Tensor):
             self.tensors[id(value)] = slot
             self._watch_added_attributes(slot, name)
@@ -104,7 +159,10 @@ class Captures:
         elif isinstance(value, functools.partial):
             self._watch_attributes(slot, name, ["func", "args", "keywords"])
         elif isinstance(value, (tuple, list, dict)):
-            self._watch_items(slot, name, paths)
+            is_builtin = type(value) in _CONTAINERS
+            self._watch_items(slot, name, paths if is_builtin else WHOLE)
+            if not is_builtin:
+                self._watch_object(slot, name)
         elif isinstance(value, (set, frozenset)):
             self._host.pin(self._host.apply(unary, slot, frozenset))
         elif _is_fixed(value):
@@ -123,22 +181,21 @@ class Captures:
             if hasattr(function, "__wrapped__"):  # a fused function, or one under `no_grad`
                 self._look_into(host.constant(function.__wrapped__), function.__name__)
                 return
-            if function.__name__.startswith("get_"):  # such as a scheduler's `get_last_lr`
-                for name, paths in reads_of(function.__code__).names.items():
-                    self._reads.add(name, paths)
             if function.__name__ != "forward":
+                self._follow_method(function)
                 return
         reads = reads_of(function.__code__)
         self._reads.update(reads)
+        if not is_library(function.__globals__):
+            self._functions[function] = None
+            self._watch_builtins_and_settings(function, reads)
         self._reads_any_attribute |= not all(
             _is_pure_module(function.__globals__.get(name)) for name in reads.searched
         )
         namespace = host.constant(function.__globals__)
         for name in sorted(reads.globals & function.__globals__.keys()):
             self._watch(host.apply(operator.getitem, namespace, name), name, reads.names[name])
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+        for name, cell in _cells_of(function):
             if name in reads.names and _is_bound(cell):
                 contents = host.apply(getattr, host.constant(cell), "cell_contents")
                 self._watch(contents, name, reads.names[name])
@@ -147,6 +204,44 @@ class Captures:
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
             if not _is_plain(default):
                 self._watch(host.constant(default), f"a default of {function.__name__}")
+
+    def _follow_method(self, function: types.FunctionType) -> None:
+        """One of torch's own, such as a scheduler's `get_last_lr` or a module's `train`."""
+        name = function.__name__
+        # A name that tensors have too, such as `float`, is seldom meant for the object.
+        if "." in function.__qualname__ and name[:2] != "__" and not hasattr(Tensor, name):
+            reads = reads_of(function.__code__)
+            self._reads.update(
+                Reads(reads.names, written=reads.written, changes_items=reads.changes_items)
+            )
+
+    def _watch_builtins_and_settings(self, function: types.FunctionType, reads: Reads) -> None:
+        for name in sorted(reads.uncheckable - function.__globals__.keys()):
+            advice = "use isinstance" if name == "type" else "pass what it gives as an argument"
+            refuse(f"cannot tell when `{name}` in `{function.__name__}` would differ; {advice}")
+        variables = collections.ChainMap(
+            {name: cell.cell_contents for name, cell in _cells_of(function) if _is_bound(cell)},
+            function.__globals__,
+            *(_variables_from(name) for name in reads.imports if name.split(".")[0] == "torch"),
+        )
+        for variable, *attributes in sorted(reads.dotted):
+            value: Any = variables.get(variable)
+            if inspect.ismodule(value) and is_library(vars(value)):
+                path = [*value.__name__.split("."), *attributes]
+                for attribute in attributes:
+                    value = vars(value).get(attribute) if inspect.ismodule(value) else None
+                self._watch_setting(value, path)
+            elif _is_torch_function(value):
+                self._watch_setting(value, [value.__name__])
+
+    def _watch_setting(self, value: Any, path: list[str]) -> None:
+        if any(value is question for question in QUESTIONS):
+            self.questions.add(value)
+        elif any(map(is_about_state, path)) and not inspect.isclass(value):
+            refuse(
+                f"cannot tell when `{'.'.join(path)}` would give another value; "
+                "pass what it gives as an argument"
+            )
 
     def _watch_import(self, name: str, package: str | None) -> None:
         with contextlib.suppress(ImportError):  # the function's own import will raise it
@@ -185,7 +280,11 @@ class Captures:
                 code = definition.fget if isinstance(definition, property) else definition
                 if isinstance(code, types.FunctionType):
                     self._look_into(self._host.constant(code), f"{name}.{attribute}")
-            if not is_code and hasattr(value, attribute):
+            # The items are all that a container's compiled methods read.
+            reads_items = (
+                isinstance(value, _CONTAINERS) and type(static) is types.MethodDescriptorType
+            )
+            if not is_code and not reads_items and hasattr(value, attribute):
                 attributes.append(attribute)
         if self._reads_any_attribute:
             own = getattr(value, "__dict__", {}).items()
@@ -250,6 +349,22 @@ def _hides_state(value: object) -> bool:
     return inspect.isroutine(value) or not (
         hasattr(value, "__dict__") or hasattr(value, "__slots__")
     )
+
+
+def _is_torch_function(value: Any) -> bool:
+    """Not a method, which is about its object."""
+    if inspect.isfunction(value):
+        return is_library(value.__globals__) and "." not in value.__qualname__
+    return inspect.isbuiltin(value) and str(value.__module__).partition(".")[0] == "torch"
+
+
+def _variables_from(module: str) -> dict[str, Any]:
+    """Those that a function's own import of a part of torch may bind."""
+    return {**getattr(sys.modules.get(module), "__dict__", {}), "torch": torch}
+
+
+def _cells_of(function: types.FunctionType) -> list[tuple[str, types.CellType]]:
+    return list(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
 def _is_bound(cell: types.CellType) -> bool:

@@ -10,12 +10,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer
+from torch.overrides import TorchFunctionMode
 
 from singe_ops._fuse.arguments import OPTIONS, Layout, assemble
 from singe_ops._fuse.captures import Captures
 from singe_ops._fuse.host import Host
+from singe_ops._fuse.rules import RULES
 from singe_ops._fuse.symbolic import for_compile, for_export
+from singe_ops._fuse.tracer import name_of, rule_name_of
 from singe_ops._fuse.traces import traces_by_name
+from singe_ops._overloads import ops
+from singe_ops._program import dtype_name
+
+# Each gives its input back, but rounded even where Inductor would have kept it in float32.
+_ROUNDING = {
+    dtype: f"singe-program 1 float32\n%0 = tensor {dtype_name(dtype)}\n%1 = cast %0 float32\n"
+    f"%2 = cast %1 {dtype_name(dtype)}\noutput %2\n"
+    for dtype in (torch.float16, torch.bfloat16)
+}
 
 # Only tensors may leave an opaque call. The rest of its result waits here, for Dynamo to fetch as a
 # constant straight after it has run the call on fake tensors.
@@ -26,14 +39,57 @@ def call(
     name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     if not _is_self_contained(name) or not _is_plain((args, kwargs)):
-        return function(*args, **kwargs)
+        if _is_exporting():
+            return function(*args, **kwargs)
+        # Inside a checkpoint or a `cond`, Dynamo takes entering a mode for a side effect.
+        return _disable_side_effect_safety_checks_for_current_subtracer(
+            _rounding_halves, function, args, kwargs
+        )
     computed = iter(_run(name, args, kwargs))
     layout, constants = _rest_of_result(name)
     return assemble(layout, iter([held[0] if held else next(computed) for held in constants]))
 
 
+def _rounding_halves(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    with _RoundingHalves():
+        return function(*args, **kwargs)
+
+
+class _RoundingHalves(TorchFunctionMode):
+    """Rounds every half, as torch does, since a step cannot know if its result will be stored."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if not isinstance(result, Tensor) or result.dtype not in _ROUNDING:
+            return result
+        is_fusible, is_in_place = _kind_of(func)
+        is_in_place = is_in_place or kwargs.get("inplace") or kwargs.get("out") is not None
+        if not is_fusible or (not is_in_place and args and result is args[0]):
+            return result
+        (rounded,) = ops.fused.default(_ROUNDING[result.dtype], [result], [])
+        return result.copy_(rounded) if is_in_place else rounded
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _kind_of(func: Any) -> tuple[bool, bool]:
+    """Whether a function can be fused, and whether its name says that it is in place."""
+    name = name_of(func)
+    return rule_name_of(name) in RULES, rule_name_of(name) != name
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Traced directly, it is true under torch.compile too in torch 2.11."""
+    return torch.compiler.is_exporting()
+
+
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, dict):
+    if type(value) is dict:
         value = list(value.values())
     if isinstance(value, (tuple, list)):
         return all(_is_plain(item) for item in value)

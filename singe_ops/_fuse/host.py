@@ -71,7 +71,7 @@ class Host:
     """Records a host program, and runs each step at once on the values of the call being traced."""
 
     def __init__(self, leaves: list[Any]) -> None:
-        self.values = [_example(leaf) for leaf in leaves]
+        self.values = [example_of(leaf) for leaf in leaves]
         self._leaf_count = len(leaves)
         self._steps: dict[tuple[Any, ...], Step] = {}
         self._constants: dict[int, int] = {}
@@ -87,7 +87,7 @@ class Host:
         key = (function, first, second)
         if key not in self._steps:
             with torch._C.DisableTorchFunction():
-                self.values.append(_example(function(self.values[first], self.values[second])))
+                self.values.append(example_of(function(self.values[first], self.values[second])))
             self._steps[key] = Step(len(self.values) - 1, *key)
         return self._steps[key].target
 
@@ -115,7 +115,7 @@ class Host:
         return HostProgram(constants[self._leaf_count :], tuple(reversed(steps)))
 
 
-def _example(value: Any) -> Any:
+def example_of(value: Any) -> Any:
     """A plain value for a symbolic one, so that tracing alone constrains no symbol."""
     if not isinstance(value, (torch.SymInt, torch.SymFloat)):
         return value

@@ -5,16 +5,16 @@ One rule serves every spelling: operator, method, function and op, in place or n
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from singe_ops._catalog import BINARY, REDUCTIONS, reduced_dims
+from singe_ops._fuse.conversions import require_fit, require_integer_fit
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.graph import Graph, Node
-from singe_ops._fuse.numbers import Number, pinned
+from singe_ops._fuse.numbers import pinned
 from singe_ops._program import dtype_name
 
 Rule = Callable[..., Node]
@@ -113,6 +113,21 @@ def _scaled(operation: str, graph: Graph, a: Any, b: Any, *, alpha: Any = 1) -> 
     result = graph.apply(f"{operation}_scaled", a, b, alpha)
     if isinstance(alpha, float) and not result.dtype.is_floating_point:
         refuse(f"expected an integer factor for {dtype_name(result.dtype)} operands", RuntimeError)
+    require_integer_fit(result.dtype, alpha)
+    return result
+
+
+def _pow(graph: Graph, a: Any, b: Any) -> Node:
+    result = graph.apply("pow", a, b)
+    if isinstance(b, int) and not result.dtype.is_floating_point and b < 0:
+        refuse("expected an exponent that is not negative for integers", RuntimeError)
+    require_integer_fit(result.dtype, b)
+    return result
+
+
+def _where(graph: Graph, cond: Any, a: Any, b: Any) -> Node:
+    result = graph.apply("where", cond, a, b)
+    require_integer_fit(result.dtype, a, b)
     return result
 
 
@@ -146,22 +161,18 @@ def _clamp(graph: Graph, a: Node, min: Any = None, max: Any = None) -> Node:
         refuse("expected min or max for clamp, but both are None", RuntimeError)
     if min is None or max is None:
         operation, bound = ("clamp_max", max) if min is None else ("clamp_min", min)
-        return graph.apply(operation, a, bound)
-    return graph.apply("clamp", a, min, max)
+        result = graph.apply(operation, a, bound)
+    else:
+        result = graph.apply("clamp", a, min, max)
+    require_integer_fit(result.dtype, min, max)
+    return result
 
 
 def _masked_fill(graph: Graph, a: Node, mask: Node, value: Any) -> Node:
     if mask.dtype not in (torch.bool, torch.uint8):
         refuse(f"expected a mask of bool or uint8, but got {dtype_name(mask.dtype)}", RuntimeError)
-    if not isinstance(value, (Node, Number)) and not _fits(value, a.dtype):
-        refuse(
-            f"{value} cannot be converted to {dtype_name(a.dtype)} without overflow", RuntimeError
-        )
+    require_fit(value, a.dtype)
     return graph.apply("masked_fill", a, mask, value)
-
-
-def _fits(value: Any, dtype: torch.dtype) -> bool:
-    return not dtype.is_floating_point or not torch.finfo(dtype).max < abs(value) < math.inf
 
 
 def _to(graph: Graph, a: Node, *targets: Any, **options: Any) -> Node:
@@ -180,6 +191,7 @@ def _type(graph: Graph, a: Node, dtype: object = None, non_blocking: bool = Fals
 def _full_like(
     graph: Graph, a: Node, b: Any, *, dtype: torch.dtype | None = None, device: object = None
 ) -> Node:
+    require_fit(b, dtype or a.dtype)
     return graph.spread(b, a, dtype or a.dtype)
 
 
@@ -192,6 +204,7 @@ def _tensor(
 ) -> Node:
     number = graph.node(data)
     natural = torch.get_default_dtype() if isinstance(data, float) else number.dtype
+    require_integer_fit(dtype or natural, data)
     return graph.cast(number, dtype or natural)
 
 
@@ -239,7 +252,8 @@ def _rules() -> dict[str, Rule]:
         "clamp": _clamp,
         "clamp_min": lambda graph, a, min: _clamp(graph, a, min=min),
         "clamp_max": lambda graph, a, max: _clamp(graph, a, max=max),
-        "where": lambda graph, cond, a, b: graph.apply("where", cond, a, b),
+        "where": _where,
+        "pow": _pow,
         "masked_fill": _masked_fill,
         "to": _to,
         "type": _type,
@@ -248,7 +262,7 @@ def _rules() -> dict[str, Rule]:
         "clone": lambda graph, a: a,
         "positive": lambda graph, a: a,
         "copy": _copy,
-        "fill": lambda graph, a, value: _copy(graph, a, value),
+        "fill": lambda graph, a, value: _full_like(graph, a, value),
         "zero": lambda graph, a: _copy(graph, a, 0),
         "full_like": _full_like,
         "zeros_like": bind(_full_like, b=0),

@@ -88,7 +88,7 @@ def write_shortcut(trace: Trace, signature: tuple[Any, ...], assumed: Hashable) 
         f"{_slot(target)} = {name(function)}({_slot(first)}, {_slot(second)})"
         for target, function, first, second in trace.host.steps
     ]
-    if trace.program and not trace.updated and not trace.without_grad:
+    if trace.program and not trace.updated and not trace.casts and trace.grad_mode is None:
         ending = _ONLY_COMPUTES.format(
             tensors=_slots(trace.tensors),
             numbers=_slots(trace.numbers),

@@ -65,8 +65,8 @@ def _with_tensors(trace: Trace, slots: list[Any], tensors: dict[int, Tensor]) ->
     if not tensors:
         return trace
     # Once every conversion is explicit, the kind of an input no longer affects any dtype.
-    with unobserved():
-        header, *lines = torch.ops._singe.check_program(trace.program).splitlines(keepends=True)
+    explicit = unobserved(torch.ops._singe.check_program, trace.program)
+    header, *lines = explicit.splitlines(keepends=True)
     tensor_slots = []
     for position, slot in enumerate(trace.inputs):
         if slot in tensors:

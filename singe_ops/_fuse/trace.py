@@ -3,22 +3,22 @@
 import dataclasses
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from singe_ops._fuse.aliases import PLAIN_TYPES, Aliases, find_aliases
 from singe_ops._fuse.arguments import Layout, assembler
+from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.host import HostProgram
 from singe_ops._overloads import ops
-
-# Pairs of a slot and an earlier one that holds the same view of the same memory.
-Aliases: TypeAlias = tuple[tuple[int, int], ...]
+from singe_ops._unobserved import restoring
 
 _fused: Callable[..., list[Tensor]] = ops.fused.default
 _fused_in_place: Callable[..., list[Tensor]] = ops.fused_.default
-_storage_id: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
+_address_of = Tensor.data_ptr
 _any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 
 
@@ -30,15 +30,17 @@ class Trace:
     tensors: tuple[int, ...]
     numbers: tuple[int, ...]
     updated: tuple[int, ...]  # the slots that the program's first outputs are written to
+    aliased: tuple[int, ...]  # the slots that were traced as holding the same elements as another
     reducing: tuple[Any, ...]  # `dim` and `keepdim`, if there is a reduction
     results: tuple[int, ...]  # slots; the op's outputs are appended, and counted from the end
     layout: Layout
     constants: frozenset[str]
-    without_grad: bool
+    casts: tuple[tuple[int, torch.dtype], ...]  # of the outputs in these slots, in turn
+    grad_mode: bool | None  # if the function sets another than its caller's
 
     def __post_init__(self) -> None:
         self.assemble = assembler(self.layout)
-        self._touched = sorted({*self.tensors, *self.updated})
+        self._touched = sorted({*self.tensors, *self.updated, *self.aliased})
         self._get_touched = _getter(self._touched)
         self._get_tensors = _getter(self.tensors)
         self._get_numbers = _getter(self.numbers)
@@ -47,9 +49,8 @@ class Trace:
 
     def run(self, slots: list[Any]) -> Sequence[Any]:
         """Returns the leaves of the function's result."""
-        if self.without_grad and torch.is_grad_enabled():
-            with torch.no_grad():
-                return self.run(slots)
+        if self.grad_mode is not None and self.grad_mode != torch.is_grad_enabled():
+            return self._run_in_grad_mode(slots, self.grad_mode)
         tensors, numbers = self._get_tensors(slots), self._get_numbers(slots)
         if not self.updated:
             if self.program:
@@ -61,13 +62,28 @@ class Trace:
         else:
             updated = self._get_updated(slots)
             slots += _fused_in_place(self.program, updated, tensors, numbers, *self.reducing)
+        for slot, dtype in self.casts:
+            slots[slot] = ops.cast.default(slots[slot], dtype)
         return self._get_results(slots)
 
+    def _run_in_grad_mode(self, slots: list[Any], enabled: bool) -> Sequence[Any]:
+        def run() -> Sequence[Any]:
+            torch._C._set_grad_enabled(enabled)
+            return self.run(slots)
+
+        return restoring(lambda: torch._C._set_grad_enabled(not enabled), run)
+
     def _update_differentiably(self, slots: list[Any]) -> list[Tensor]:
+        # The op sees only copies, so it cannot refuse an overlap.
+        for slot, first in self._find_aliases(slots):
+            if _base_of(slots[slot]) is not _base_of(slots[first]):
+                reason = "an updated tensor overlaps another that autograd does not tie to it"
+                refuse(f"{reason}; clone one of them first", RuntimeError)
         # The backward pass recomputes from the inputs, so it needs them as they were.
+        written = {id(_base_of(tensor)) for tensor in self._get_updated(slots)}
         tensors = [
-            ops.cast.default(tensor, tensor.dtype) if slot in self.updated else tensor
-            for slot, tensor in zip(self.tensors, self._get_tensors(slots), strict=True)
+            ops.cast.default(tensor, tensor.dtype) if id(_base_of(tensor)) in written else tensor
+            for tensor in self._get_tensors(slots)
         ]
         outputs = _fused(self.program, tensors, self._get_numbers(slots), *self.reducing)
         for destination, output in zip(self._get_updated(slots), outputs, strict=False):
@@ -77,29 +93,24 @@ class Trace:
     def aliases(self, slots: list[Any]) -> Aliases:
         """The tensors that an update changes under another name."""
         tensors = self._get_touched(slots)
-        try:
-            storages = list(map(_storage_id, tensors))
-        except NotImplementedError:  # the wrappers of torch.func have no storage
-            storages = list(map(id, tensors))
-        if len(set(storages)) == len(storages):
+        # The op itself refuses an overlap among plain tensors that start apart.
+        if PLAIN_TYPES.issuperset(map(type, tensors)):
+            try:
+                addresses = set(map(_address_of, tensors))
+            except RuntimeError:  # the wrappers of torch.func have none
+                return self._find_aliases(slots)
+            if len(addresses) == len(tensors):
+                return ()
+        return self._find_aliases(slots)
+
+    def _find_aliases(self, slots: list[Any]) -> Aliases:
+        if len(self._touched) == 1:
             return ()
-        views = {
-            slot: (
-                storage,
-                x.dtype,
-                x.storage_offset(),
-                x.shape,
-                x.stride(),
-                x.is_conj(),
-                x.is_neg(),
-            )
-            for slot, storage, x in zip(self._touched, storages, tensors, strict=True)
-        }
-        first_slots: dict[int, int] = {}
-        for updated in self.updated:
-            first, *others = (slot for slot, view in views.items() if view == views[updated])
-            first_slots |= dict.fromkeys(others, first)
-        return tuple(first_slots.items())
+        return find_aliases({slot: slots[slot] for slot in self._touched}, self.updated)
+
+
+def _base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
 def _getter(slots: Sequence[int]) -> Callable[[list[Any]], Sequence[Any]]:

@@ -1,26 +1,22 @@
-"""Runs a function on stand-ins for its tensors and numbers, and records what it does."""
+"""Records what a function does with the stand-ins for its tensors and numbers."""
 
-import contextlib
 import inspect
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from singe_ops._fuse.arguments import OPTIONS, layout_of, number_type, parameter_type, substitute
+from singe_ops._fuse.arguments import OPTIONS, layout_of, number_type, parameter_type
 from singe_ops._fuse.autocast import widened
-from singe_ops._fuse.captures import Captures
-from singe_ops._fuse.deferred_math import with_deferred_math
 from singe_ops._fuse.errors import is_library, refuse
 from singe_ops._fuse.graph import Graph, Node
-from singe_ops._fuse.host import Host
 from singe_ops._fuse.numbers import Number
 from singe_ops._fuse.queries import QUERIES, device_of
 from singe_ops._fuse.rules import AUGMENTED, KEYWORDS, MAY_ALIAS, NAMES_A_DEVICE, RULES
-from singe_ops._fuse.trace import Aliases, Trace
+from singe_ops._fuse.settings import pin_answer
+from singe_ops._fuse.trace import Trace
 from singe_ops._fuse.values import Value
 from singe_ops._program import dtype_name
 from singe_ops._unobserved import unobserved
@@ -29,70 +25,7 @@ _READS_A_VALUE = ("__bool__", "__int__", "__float__", "__index__", "item", "toli
 _TENSORLESS = (torch._C._set_grad_enabled, torch.device, torch.promote_types, torch.can_cast)
 
 
-class _Activity(threading.local):
-    is_tracing = False
-
-
-activity = _Activity()
-
-
-def trace_call(
-    function: Callable[..., Any],
-    arguments: tuple[tuple[Any, ...], dict[str, Any]],
-    leaves: list[Any],
-    aliases: Aliases,
-    usual_constants: frozenset[str] | None,
-) -> Trace:
-    host = Host(leaves)
-    objects = [
-        slot
-        for slot, leaf in enumerate(leaves)
-        if not isinstance(leaf, Tensor) and not parameter_type(leaf)
-    ]
-    with unobserved():
-        captures = Captures(host, function, objects)
-    tracer = _Tracer(Graph(host, usual_constants), captures.tensors, dict(aliases))
-    args, kwargs = substitute(arguments, map(tracer.stand_in, range(len(leaves))))
-    given = _stand_ins_in((args, kwargs))
-    with _tracing(), tracer:
-        result = with_deferred_math(function)(*args, **kwargs)
-    if captures.miss_a_module:
-        return trace_call(function, arguments, leaves, aliases, usual_constants)
-    if not _stand_ins_in((args, kwargs)).keys() <= given.keys():
-        refuse(
-            "cannot store a result in a list or a dict that is an argument; "
-            "return it, or update the tensor in place"
-        )
-    return tracer.finish(result)
-
-
-def _stand_ins_in(arguments: object) -> dict[int, object]:
-    """By their ids, since comparing them is an operation."""
-    leaves: list[Any] = []
-    layout_of(arguments, leaves)
-    return {id(leaf): leaf for leaf in leaves if isinstance(leaf, (Value, Number))}
-
-
-@contextlib.contextmanager
-def _tracing() -> Iterator[None]:
-    # With gradients on, any operation that finds them off is under the function's own `no_grad`.
-    was_enabled = torch.is_grad_enabled()
-    with unobserved(), torch._C._EnableTorchFunction():
-        _set_grad_enabled(True)
-        activity.is_tracing = True
-        try:
-            yield
-        finally:
-            activity.is_tracing = False
-            _set_grad_enabled(was_enabled)
-
-
-def _set_grad_enabled(enabled: bool) -> None:
-    with unobserved():
-        torch._C._set_grad_enabled(enabled)
-
-
-class _Tracer(TorchFunctionMode):
+class Tracer(TorchFunctionMode):
     def __init__(self, graph: Graph, captured: dict[int, int], aliases: dict[int, int]) -> None:
         super().__init__()
         self._graph = graph
@@ -100,7 +33,10 @@ class _Tracer(TorchFunctionMode):
         self._captured = captured
         self._aliases = aliases
         self._inputs: dict[int, Value] = {}
+        self._input_nodes: dict[int, Node] = {}  # before any update
         self._grad_modes: set[bool] = set()
+        self._callers_grad_mode = torch.is_grad_enabled()
+        self._sets_grad_mode = False
         self._conversions: list[tuple[Node, Node]] = []  # of one tensor to be like another
 
     def stand_in(self, slot: int) -> Any:
@@ -112,10 +48,10 @@ class _Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name = _name_of(func)
+        name = name_of(func)
         if func in _TENSORLESS:
-            with unobserved():
-                return func(*args, **kwargs or {})
+            self._sets_grad_mode |= func is torch._C._set_grad_enabled
+            return unobserved(func, *args, **kwargs or {})
         if name in _READS_A_VALUE:
             refuse(
                 f"cannot read a tensor's value with `{name}`, as a branch on it does; "
@@ -133,12 +69,13 @@ class _Tracer(TorchFunctionMode):
     def _operate(self, name: str, args: list[Any], options: dict[str, Any]) -> Value:
         subject: Any = args[0] if args else options.get("a")
         destination = options.pop("out", None)
-        rule_name = AUGMENTED.get(name, name if name.endswith("__") else name.removesuffix("_"))
+        rule_name = rule_name_of(name)
         if options.pop("inplace", False) or rule_name != name:
             destination = subject
         if rule_name not in RULES:
             refuse(f"cannot fuse `{name}`")
         self._grad_modes.add(torch.is_grad_enabled())
+        self._sets_grad_mode |= torch.is_inference_mode_enabled()
         if len(self._grad_modes) > 1:
             refuse("cannot fuse a function of which only a part is under `no_grad`")
         if rule_name in NAMES_A_DEVICE:
@@ -181,10 +118,27 @@ class _Tracer(TorchFunctionMode):
             reason = f"`{name}` gives {node.rank} dims, but its destination has {old.rank}"
             refuse(reason, RuntimeError)
         if node.reduces:
-            destination.node = self._graph.cast(node, old.dtype)
+            destination.node = self._graph.reduced_into(node, old.dtype)
         else:
             destination.node = self._graph.spread(node, old, old.dtype)
+        for slot, value in self._inputs.items():
+            if value is destination:
+                self._update_aliases(slot)
         return destination
+
+    def _update_aliases(self, updated: int) -> None:
+        node = self._inputs[updated].node
+        for slot in self._aliases_of(updated):
+            alias = self._input(slot)
+            if slot != updated:
+                alias.node = self._graph.viewed(node, self._input_nodes[slot])
+
+    def _aliases_of(self, slot: int) -> list[int]:
+        """The slots that hold the same elements, and that one, with the most dims first."""
+        first = self._aliases.get(slot, slot)
+        slots = [first, *(other for other in self._aliases if self._aliases[other] == first)]
+        with torch._C.DisableTorchFunction():
+            return sorted(slots, key=lambda other: -self._host.values[other].ndim)
 
     def _require_no_move(self, node: Node, targets: list[Any], follows_tensors: bool) -> None:
         # A 0-d tensor on the host works beside those of any device, so it need not move.
@@ -210,11 +164,11 @@ class _Tracer(TorchFunctionMode):
         return self._input(slot)
 
     def _input(self, slot: int) -> Value:
-        slot = self._aliases.get(slot, slot)
         if slot not in self._inputs:
             tensor = self._host.values[slot]
             with torch._C.DisableTorchFunction():
                 node = self._graph.tensor(slot, tensor.dtype, tensor.ndim)
+            self._input_nodes[slot] = node
             self._inputs[slot] = Value.of_input(node, self._host, slot)
         return self._inputs[slot]
 
@@ -243,29 +197,47 @@ class _Tracer(TorchFunctionMode):
             new.pop(id(value), None)
         results = [self._leaf_slot(leaf, list(new.values())) for leaf in leaves]
 
-        updates = {slot: x.node for slot, x in self._inputs.items() if x.node.slot != slot}
+        updates = {
+            slot: x.node
+            for slot, x in self._inputs.items()
+            if x.node.slot != slot and slot == self._aliases_of(slot)[0]
+        }
+        if any(node.casts for node in updates.values()):
+            refuse("cannot write a reduction in place after it has been rounded and cast")
+        casts = [
+            (slot, dtype)
+            for slot, value in enumerate(new.values(), -len(new))
+            for dtype in value.node.casts
+        ]
+        grad_mode = None
+        if self._sets_grad_mode:
+            pin_answer(self._host, torch.is_grad_enabled)
+            grad_mode = next(iter(self._grad_modes - {self._callers_grad_mode}), None)
         outputs = [*updates.values(), *(value.node for value in new.values())]
         program, inputs = self._graph.program(outputs) if outputs else ("", [])
         for node, target in self._conversions:
             if not (node.sources | target.sources).issubset(inputs):  # or else the op checks
                 self._require_device(node, device_of(self._graph, target))
         slots = {node.slot: node.rank for node in inputs if node.slot is not None}
+        aliased = (*self._aliases, *self._aliases.values())
         return Trace(
-            host=self._host.finish([*results, *slots, *updates]),
+            host=self._host.finish([*results, *slots, *updates, *aliased]),
             program=program,
             inputs=tuple(slots),
             tensors=tuple(slot for slot, rank in slots.items() if rank is not None),
             numbers=tuple(slot for slot, rank in slots.items() if rank is None),
             updated=tuple(updates),
+            aliased=aliased,
             reducing=self._graph.reducing or (),
             results=tuple(results),
             layout=layout,
             constants=frozenset(self._graph.constants),
-            without_grad=self._grad_modes == {False},
+            casts=tuple(casts),
+            grad_mode=grad_mode,
         )
 
 
-def _name_of(func: Any) -> str:
+def name_of(func: Any) -> str:
     """The name that every spelling of a function shares."""
     name: str = getattr(func, "__name__", str(func))
     if name in ("__get__", "__set__"):  # a property
@@ -278,6 +250,11 @@ def _name_of(func: Any) -> str:
     elif inspect.isfunction(func) and not is_library(func.__globals__):
         return f"{func.__module__}.{name}"
     return name.partition(".")[0].removeprefix("special_")
+
+
+def rule_name_of(name: str) -> str:
+    """It differs from `name` if the function is in place."""
+    return AUGMENTED.get(name, name if name.endswith("__") else name.removesuffix("_"))
 
 
 def _asks_for_copy(args: list[Any], options: dict[str, Any]) -> bool:

@@ -6,12 +6,14 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from singe_ops._fuse.aliases import Aliases
 from singe_ops._fuse.arguments import flatten
 from singe_ops._fuse.errors import refuse
+from singe_ops._fuse.graph import MAX_VARYING
 from singe_ops._fuse.settings import settings
 from singe_ops._fuse.shortcut import Shortcut, no_shortcut, write_shortcut
-from singe_ops._fuse.trace import Aliases, Trace
-from singe_ops._fuse.tracer import trace_call
+from singe_ops._fuse.trace import Trace
+from singe_ops._fuse.tracing import trace_call
 
 # One signature has several traces if the function branches on numbers, or what it captures changes.
 _MAX_TRACES = 32
@@ -58,5 +60,10 @@ class Traces:
         trace = trace_call(self.function, arguments, leaves, aliases, usual_constants)
         if (slots := trace.host.run(leaves)) is None:
             refuse("the function changes a value that it reads, which only tracing would repeat")
+        if len(known) == _MAX_TRACES and not trace.constants <= known[0].constants:
+            refuse(
+                f"expected at most {MAX_VARYING} captured numbers that keep changing, since more "
+                "need a kernel for each call; pass them in a tensor"
+            )
         self._by_signature[signature] = (trace, *known[: _MAX_TRACES - 1])
         return trace, slots

@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from singe_ops._inductor.nodes import tensors_of
+from singe_ops._unobserved import restoring
 
 # Inductor lacks arithmetic for the others, or rounds to them in its own way.
 _DTYPES = {
@@ -37,13 +38,15 @@ def definition_of(call: fx.Node) -> fx.Graph | None:
     def define(*given: Any) -> list[Tensor]:
         by_node = dict(zip(call.all_input_nodes, given, strict=True))
         args, kwargs = fx.map_arg((call.args, call.kwargs), by_node.__getitem__)
-        # A function mode would call the op afresh, and lose the choice of kernel.
-        with torch._C.DisableTorchFunction(), _Rounding(), _Filling(given) as filling:
+
+        def run() -> Any:
             torch.ops._singe.trace_definitions(True)
-            try:
-                results = op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
-            finally:
-                torch.ops._singe.trace_definitions(False)
+            return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+
+        rounding = _Rounding(at_once=op is torch.ops.singe.fused.default)
+        # A function mode would call the op afresh, and lose the choice of kernel.
+        with torch._C.DisableTorchFunction(), rounding, _Filling(given) as filling:
+            results = restoring(lambda: torch.ops._singe.trace_definitions(False), run)
         return list(map(filling.value_of, pytree.tree_leaves(results)))
 
     result: Any = tensors_of(call)[0]
@@ -64,22 +67,31 @@ def _is_faithful(node: fx.Node) -> bool:
 
 
 class _Rounding(TorchDispatchMode):
-    """Inductor skips a cast to a half and back, unless the half's bits are used in between."""
+    """Inductor skips a cast to a half and back, unless the half's bits are used in between.
 
-    def __init__(self) -> None:
+    They are used before the half is widened again. With `at_once`, they are used as soon as it is
+    made, so that it also leaves the call rounded.
+    """
+
+    def __init__(self, at_once: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._at_once = at_once
         self._rounded: set[Tensor] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch.ops.aten._to_copy.default:
             return func(*args, **kwargs or {})
         (x,) = args
-        result = func(
-            (x.view(torch.int16) | 0).view(x.dtype) if x in self._rounded else x, **kwargs
-        )
+        result = func(_through_bits(x) if x in self._rounded else x, **kwargs)
         if result.dtype in (torch.float16, torch.bfloat16):
+            if self._at_once:
+                return _through_bits(result)
             self._rounded.add(result)
         return result
+
+
+def _through_bits(half: Tensor) -> Tensor:
+    return (half.view(torch.int16) | 0).view(half.dtype)
 
 
 class _Filling(TorchDispatchMode):

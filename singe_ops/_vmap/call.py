@@ -41,12 +41,15 @@ class Call:
 
     def check_one_sample(self) -> None:
         """Raises what the op would for one sample, so that a rule may trust the arguments."""
-        with unobserved():
+
+        def shapes() -> list[torch.Size]:
             twins = pytree.tree_map_only(
                 Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), self.arguments
             )
-            self.shapes = [result.shape for result in _tensors_in(self.op(**twins))]
-        if "out" in twins and self.shapes[0] != self["out"].shape:
+            return [result.shape for result in _tensors_in(self.op(**twins))]
+
+        self.shapes = unobserved(shapes)
+        if "out" in self.arguments and self.shapes[0] != self["out"].shape:
             self._refuse(
                 f"expected out to have shape {list(self.shapes[0])}, since vmap cannot resize it, "
                 f"but got {list(self['out'].shape)}"

@@ -2,10 +2,18 @@
 
 import collections
 import math
+import unittest.mock
 
 import torch
 
+from singe_ops._fuse import traces
+
 Pair = collections.namedtuple("Pair", "low high")
+
+
+def counting_traces():
+    """A context manager whose `call_count` is the number of traces made under it."""
+    return unittest.mock.patch.object(traces, "trace_call", wraps=traces.trace_call)
 
 
 def chain(a, b, c):
