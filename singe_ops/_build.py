@@ -44,7 +44,7 @@ class BuildError(Exception):
 def build(sources: Path, folder: Path, *, quiet: bool = False) -> Path:
     """Builds the C++ under `sources` in `folder`, and returns the library."""
     folder.mkdir(parents=True, exist_ok=True)
-    _write_if_changed(folder / "stamp", STAMP)
+    _write_if_changed(folder / "stamp", sources_stamp(sources) + STAMP)
     _write_if_changed(folder / "kernel_headers.inc", _embedded_kernels(sources / "kernels"))
     _write_if_changed(folder / "build.ninja", _ninja_file(sources.resolve()))
     # pip puts ninja beside the interpreter, which need not be on the PATH.
@@ -61,6 +61,14 @@ def build(sources: Path, folder: Path, *, quiet: bool = False) -> Path:
         output = (ninja.stdout + ninja.stderr).decode(errors="replace") if quiet else ""
         raise BuildError(_explain_failure(output, environment))
     return folder / LIBRARY_NAME
+
+
+def sources_stamp(sources: Path) -> str:
+    """Says what a library was built from. It stands before `STAMP` at the end of the file."""
+    files = sorted(path for suffix in ("h", "cpp", "cuh") for path in sources.glob(f"*/*.{suffix}"))
+    contents = [(path.relative_to(sources).as_posix(), path.read_bytes()) for path in files]
+    digest = hashlib.sha256(repr((contents, Path(__file__).read_bytes())).encode())
+    return f"built from sources {digest.hexdigest()}\n"
 
 
 def _compiler() -> str:

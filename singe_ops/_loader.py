@@ -22,12 +22,17 @@ _CANNOT_REBUILD = f"singe_ops must be rebuilt for torch {torch.__version__}, but
 
 def load(package: Path) -> Path:
     """Loads and returns the library in the folder `package`, or else one in the user's cache."""
-    installed = package / _build.LIBRARY_NAME
+    installed, sources = package / _build.LIBRARY_NAME, _sources_of(package)
     with contextlib.suppress(OSError):
-        _load_stamped(installed)
+        _load_stamped(installed, _build.sources_stamp(sources) if sources else "")
         return installed
     try:
-        return _load_from_cache(_sources_of(package))
+        if not sources:
+            raise _build.BuildError(
+                "its C++ sources are missing. In a clone of it, run:\n"
+                "  pip install --force-reinstall --no-deps --no-build-isolation ."
+            )
+        return _load_from_cache(sources)
     except _build.BuildError as error:
         raise ImportError(f"{_CANNOT_REBUILD} {error}") from None
     except OSError as error:
@@ -37,23 +42,18 @@ def load(package: Path) -> Path:
         ) from None
 
 
-def _load_stamped(library: Path) -> None:
-    """Raises OSError if the file is missing, cut short, or made for another torch or system."""
+def _load_stamped(library: Path, sources_stamp: str = "") -> None:
+    """Raises OSError if the file is missing, cut short, stale, or for another torch or system."""
     # Checked first, since a library for another torch may well load, and crash later.
-    if not library.read_bytes().endswith(_build.STAMP.encode()):
-        raise OSError(f"{library} is for another torch")
+    if not library.read_bytes().endswith((sources_stamp + _build.STAMP).encode()):
+        raise OSError(f"{library} is for another torch, or from other sources")
     torch.ops.load_library(library)  # type: ignore[no-untyped-call]
 
 
-def _sources_of(package: Path) -> Path:
+def _sources_of(package: Path) -> Path | None:
     """A wheel has them in the package, and a checkout beside it."""
-    for sources in (package / "csrc", package.parent / "csrc"):
-        if (sources / "ops" / "torch.h").exists():
-            return sources
-    raise _build.BuildError(
-        "its C++ sources are missing. In a clone of it, run:\n"
-        "  pip install --force-reinstall --no-deps --no-build-isolation ."
-    )
+    places = (package / "csrc", package.parent / "csrc")
+    return next((sources for sources in places if (sources / "ops" / "torch.h").exists()), None)
 
 
 def _load_from_cache(sources: Path) -> Path:
@@ -84,12 +84,7 @@ def _key(sources: Path) -> str:
         _build.STAMP,
         [path.stat().st_size for path in torch_libraries],  # even builds of one commit differ
         (platform.machine(), platform.libc_ver()),  # machines may share a home folder
-        Path(_build.__file__).read_bytes(),
-        [
-            (path.relative_to(sources).as_posix(), path.read_bytes())
-            for path in sorted(sources.glob("*/*"))
-            if path.is_file()
-        ],
+        _build.sources_stamp(sources),
     ]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 

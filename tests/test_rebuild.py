@@ -78,11 +78,20 @@ def in_new_process(package):
     return process
 
 
-def test_a_library_that_fits_is_used_whatever_the_sources_now_say(package, libraries):
+@pytest.mark.parametrize(
+    "change", [lambda sources: (sources / "ops/torch.h~").touch(), shutil.rmtree]
+)
+def test_a_library_that_fits_is_used(change, package, libraries):
     install_library(package)
-    write_source(package, "return 7;")
+    change(package / "csrc")
     assert answer(_loader.load(package)) == 42
     assert not libraries.parent.exists()
+
+
+def test_a_library_from_other_sources_is_rebuilt(package):
+    install_library(package)
+    write_source(package, "return 7;")
+    assert answer(_loader.load(package)) == 7
 
 
 def test_a_rebuild_says_so_in_one_line_and_happens_once(package, libraries, caplog, capfd):
