@@ -8,9 +8,9 @@
 namespace singe {
 namespace {
 
-// The plans that a thread used last. Every layer of a model makes the same calls, so even with
-// sizes that change at each step, nearly all are found here.
-class RecentPlans {
+// The plans that a thread used last, direct-mapped. Every layer of a model makes the same calls, so
+// even with sizes that change at each step, nearly all are found here.
+class PlanCache {
  public:
   std::vector<Step>& find(const std::vector<int64_t>& shape, Problem& problem,
                           const Target& target) {
@@ -20,25 +20,37 @@ class RecentPlans {
     if (entry.shape != shape) {
       std::vector<Launch> launches;
       plan(problem, target, launches);
-      entry = {shape, {std::move_iterator(launches.begin()), std::move_iterator(launches.end())}};
+      size_t bytes = std::span(shape).size_bytes();
+      for (const Launch& launch : launches) bytes += launch.host_bytes();
+      evict(entry);
+      while (bytes_ > 0 && bytes_ + bytes > kMostBytes) evict(entries_[hand_++ % entries_.size()]);
+      entry = {
+          shape, {std::move_iterator(launches.begin()), std::move_iterator(launches.end())}, bytes};
+      bytes_ += bytes;
     }
     return entry.steps;
   }
 
  private:
   static constexpr int kIndexBits = 10;
+  // A usual plan takes 2 KB, and that of a concat 100 bytes for each input.
+  static constexpr size_t kMostBytes = 8 << 20;
 
   struct Entry {
     std::vector<int64_t> shape;
     std::vector<Step> steps;
+    size_t bytes = 0;
   };
 
+  void evict(Entry& entry) { bytes_ -= std::exchange(entry, {}).bytes; }
+
   std::vector<Entry> entries_{1 << kIndexBits};
+  size_t bytes_ = 0, hand_ = 0;
 };
 
 // Kept from call to call, so that a call allocates nothing.
 struct Scratch {
-  RecentPlans plans;
+  PlanCache plans;
   Bindings bindings;
   std::string parameters;
   std::mt19937_64 tags{std::random_device{}()};
@@ -62,6 +74,12 @@ class DeviceScope {
   bool changed_;
 };
 
+// Asked each time, since a user may replace the one for CUDA.
+c10::Allocator* allocator_for(c10::Device device) {
+  return device.is_cuda() ? at::detail::getCUDAHooks().getCUDADeviceAllocator()
+                          : c10::GetAllocator(device.type());
+}
+
 thread_local Backend* meta_backend = nullptr;
 thread_local bool tracing = false;
 std::atomic<Backend*> cpu_backend = nullptr;
@@ -79,7 +97,7 @@ void Backend::solve(Problem problem, c10::Device device) {
     c10::DataPtr workspace;
     if (step.launch.workspace_bytes > 0 && !device.is_meta()) {
       const DeviceScope scope(device);
-      workspace = c10::GetAllocator(device.type())->allocate(step.launch.workspace_bytes);
+      workspace = allocator_for(device)->allocate(step.launch.workspace_bytes);
       bindings.values[kRendezvousSlot] = reinterpret_cast<uintptr_t>(workspace.get());
       // One bit of the tag is always set, since a wiped counter is zero.
       bindings.values[kRendezvousSlot + 1] = (tags() | (kMaxSplits + 1)) & ~uint64_t(kMaxSplits);
@@ -112,7 +130,7 @@ Tensor allocate(const Shape& shape, ScalarType dtype, c10::Device device) {
   const DeviceScope scope(device);
   return at::detail::empty_strided_generic(
       c10::asIntArrayRefUnchecked(shape.sizes), c10::asIntArrayRefUnchecked(shape.strides),
-      c10::GetAllocator(at::kCUDA), c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype);
+      allocator_for(device), c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype);
 }
 
 }  // namespace singe

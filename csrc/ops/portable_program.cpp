@@ -33,11 +33,19 @@ class Interpreter {
  public:
   Interpreter(const Application& application, c10::SymIntArrayRef sizes, c10::Device device)
       : application_(application), program_(*application.program), sizes_(sizes), device_(device) {
+    std::vector<int> uses(program_.nodes.size());
+    for (const ProgramOutput& output : program_.outputs) ++uses[output.node];
+    for (const Node& node : program_.nodes) {
+      for (const NodeId argument : node.arguments()) ++uses[argument];
+    }
     for (const Node& node : program_.nodes) {
       is_constant_.push_back(is_constant(node));
       const c10::impl::ExcludeDispatchKeyGuard untraced(
           is_constant_.back() ? c10::python_ks : c10::DispatchKeySet());
       values_.push_back(value_of(node));
+      for (const NodeId argument : node.arguments()) {
+        if (--uses[argument] == 0) values_[argument].reset();
+      }
     }
   }
 

@@ -59,6 +59,11 @@ struct Launch {
   };
   std::vector<Relocation> relocations;
 
+  size_t host_bytes() const {
+    return sizeof *this + variant.capacity() + parameters.capacity() +
+           relocations.capacity() * sizeof(Relocation);
+  }
+
   template <class... Parts>
   void spell(const Parts&... parts) {
     (spell_one(parts), ...);

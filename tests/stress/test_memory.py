@@ -1,6 +1,5 @@
 """Nothing is kept for each call, each shape or each number."""
 
-import ctypes
 import gc
 import random
 import sys
@@ -11,6 +10,7 @@ import torch
 import singe_ops
 from singe_ops import _native
 from tests.support.backends import on
+from tests.support.heap import malloc_bytes
 
 # The least that malloc hands out is 32 bytes, so that much from one op in a dozen is too much.
 ALLOWED_GROWTH = {
@@ -24,26 +24,13 @@ KERNEL_BYTES = 256 << 10  # on the host: its image, and the driver's copies
 MOST_ROWS, MOST_COLUMNS = 32, 2048
 
 
-class MallocInfo(ctypes.Structure):
-    """glibc's `mallinfo2`. Unlike resident size, it shows a leak into memory that was freed."""
-
-    _fields_ = (
-        ("before", ctypes.c_size_t * 4),
-        ("mapped", ctypes.c_size_t),
-        ("between", ctypes.c_size_t * 2),
-        ("in_use", ctypes.c_size_t),
-        ("after", ctypes.c_size_t * 2),
-    )
-
-
 def usage(device):
     gc.collect()
     on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.synchronize()
-    heap = ctypes.CFUNCTYPE(MallocInfo)(("mallinfo2", ctypes.CDLL(None)))()
     return {
-        "malloc bytes": heap.in_use + heap.mapped,
+        "malloc bytes": malloc_bytes(),
         "Python blocks": sys.getallocatedblocks(),
         "kernels": sum(_native.kernel_counts()),
         "GPU bytes in use": torch.cuda.memory_allocated() if on_gpu else 0,
