@@ -88,6 +88,23 @@ def test_a_skipped_nan_gets_no_gradient(name, expected, device):
     assert gradient.tolist() == expected
 
 
+@pytest.mark.parametrize(
+    ("factors", "expected"),
+    [
+        ([0, 2e15, 0, 2e15, 0, 2e15], [0] * 6),
+        ([0, 2e30, 0, 2e30], [0] * 4),
+        ([2e30, 0, 2e30], [0, math.inf, 0]),
+        ([0, 1e-40, 3e38, 3e38], [math.inf, 0, 0, 0]),
+    ],
+)
+def test_a_zero_wins_over_factors_whose_product_overflows(factors, expected, device):
+    x = torch.tensor(factors, device=device, requires_grad=True)
+    (gradient,) = torch.autograd.grad(singe_ops.prod(x), x)
+    zeros = [index for index, value in enumerate(expected) if value == 0]
+    assert gradient[zeros].tolist() == [0] * len(zeros)
+    assert (gradient != 0).sum() == len(expected) - len(zeros)
+
+
 def test_a_branch_not_taken_gets_zero_even_from_a_nan(device):
     x = torch.ones(2, device=device, requires_grad=True)
     mask = torch.tensor([True, False], device=device)

@@ -212,7 +212,8 @@ class Linearization {
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
       if (reduced[dim]) count *= sizes[dim];
     }
-    arguments.push_back(count);
+    const ProgramOutput& first = part.program->outputs[0];
+    arguments.push_back(first.combiner == Combiner::norm ? IValue(first.order) : IValue(count));
     for (const Subprogram& statistic : statistics_of(*part.program)) {
       if (result.defined()) {
         arguments.push_back(std::exchange(result, {}));

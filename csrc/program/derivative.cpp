@@ -24,7 +24,8 @@ class Derivation {
  public:
   explicit Derivation(const Program& program) : program_(program) {
     for (const ProgramInput& input : program.inputs) inputs_.push_back(builder.input(input));
-    count_ = builder.input({DType::I64, Kind::number});
+    const bool is_norm = program.outputs[0].combiner == Combiner::norm;
+    parameter_ = builder.input({is_norm ? DType::F64 : DType::I64, Kind::number});
     values_ = builder.replay(program, inputs_);
   }
 
@@ -65,7 +66,7 @@ class Derivation {
 
   Value through(const ProgramOutput& output, Value seed) {
     const Value x = values_[output.node];
-    return partial(output, widened(seed, x.dtype), x, count_, statistics_);
+    return partial(output, widened(seed, x.dtype), x, parameter_, statistics_);
   }
 
   Value through(NodeId id, int which, Value seed) {
@@ -88,7 +89,7 @@ class Derivation {
  private:
   const Program& program_;
   std::vector<Value> inputs_, values_, statistics_;
-  Value count_;
+  Value parameter_;
 };
 
 bool carries_gradient(const Program& program, NodeId id) {

@@ -1,8 +1,8 @@
 // Derivatives of a program, as programs. They recompute what they need of it, in registers.
 //
 // `program` has elementwise outputs of one shape, or one reduction. The arguments of what is
-// derived from it are, in this order: its inputs, the number of elements that a result reduces, its
-// statistics, and the seeds.
+// derived from it are, in this order: its inputs, the order of a norm or else the number of
+// elements that a result reduces, its statistics, and the seeds.
 #pragma once
 
 #include <optional>

@@ -48,12 +48,14 @@ Value indicator(Value condition, Value like) { return like.builder->cast(conditi
 
 // With zeros among the factors, dividing the product by `x` fails. `zeros` counts them, `rest` is
 // the product of the others, and `vanishing` is their sum: zero, but with a derivative, which makes
-// this rule right to second order.
+// this rule right to second order. It is NaN if a factor is not finite.
 Value product_of_others(Value x, Value zeros, Value rest, Value vanishing) {
-  const Value is_zero = equal(x, 0);
-  const Value of_zero = where(equal(zeros, 1), 1.0, where(equal(zeros, 2), vanishing - x, 0.0));
-  const Value of_other = where(equal(zeros, 0), 1.0, where(equal(zeros, 1), vanishing, 0.0));
-  return where(is_zero, rest * of_zero, rest / where(is_zero, 1.0, x) * of_other);
+  const Value is_zero = equal(x, 0), other_zeros = zeros - indicator(is_zero, x);
+  const Value zero =
+      where(equal(other_zeros, 1), vanishing - where(is_zero, x, 0.0), vanishing * 0);
+  // A zero wins over finite factors, even if their product overflows.
+  const Value vanished = where(apply(Op::isfinite, rest), rest, 1.0) * zero;
+  return where(equal(other_zeros, 0), rest, vanished) / where(is_zero, 1.0, x);
 }
 
 }  // namespace
@@ -134,17 +136,17 @@ std::optional<Statistic> next_statistic(const ProgramOutput& output, Value x,
     case Combiner::prod:
       if (count == 0) return Statistic{Combiner::sum, indicator(equal(x, 0), x)};
       if (count == 1) return Statistic{Combiner::prod, where(equal(x, 0), 1.0, x)};
-      if (count == 2) return Statistic{Combiner::sum, where(equal(x, 0), x, 0.0)};
+      if (count == 2) return Statistic{Combiner::sum, x * indicator(equal(x, 0), x)};
       break;
     default: break;
   }
   return std::nullopt;
 }
 
-Value partial(const ProgramOutput& output, Value g, Value x, Value count,
+Value partial(const ProgramOutput& output, Value g, Value x, Value parameter,
               std::span<const Value> statistics) {
   switch (output.combiner) {
-    case Combiner::mean: return g / count;
+    case Combiner::mean: return g / parameter;
     case Combiner::amax:
     case Combiner::amin: return g / statistics[1] * indicator(equal(x, statistics[0]), x);
     case Combiner::logsumexp: return g * apply(Op::exp, x - statistics[0]);
@@ -153,8 +155,8 @@ Value partial(const ProgramOutput& output, Value g, Value x, Value count,
     case Combiner::norm: {
       const Value flat = equal(x, 0) | equal(statistics[0], 0);
       const Value ratio = where(flat, 1.0, x) / where(flat, 1.0, statistics[0]);
-      const Value exponent = beside(x, output.order - 1);
-      return where(flat, 0.0, g * (output.order == 2 ? ratio : apply(Op::pow, ratio, exponent)));
+      const Value slope = output.order == 2 ? ratio : apply(Op::pow_number, ratio, parameter - 1);
+      return where(flat, 0.0, g * slope);
     }
     default: return g;
   }

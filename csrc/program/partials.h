@@ -20,8 +20,9 @@ struct Statistic {
 std::optional<Statistic> next_statistic(const ProgramOutput& output, Value x,
                                         std::span<const Value> known);
 
-// `seed` times the derivative of a reduction of `count` elements by its element `x`.
-Value partial(const ProgramOutput& output, Value seed, Value x, Value count,
+// `seed` times the derivative of a reduction by its element `x`. `parameter` is the order of a
+// norm, and otherwise the number of elements.
+Value partial(const ProgramOutput& output, Value seed, Value x, Value parameter,
               std::span<const Value> statistics);
 
 }  // namespace singe
