@@ -167,3 +167,30 @@ def test_where_rounds_a_number_that_a_half_cannot_hold(device):
     x = torch.ones(2, dtype=torch.float16, device=device)
     kept = torch.tensor([True, False], device=device)
     assert singe_ops.where(kept, x, -1e9).tolist() == [1, float("-inf")]
+
+
+@pytest.mark.parametrize("code", [-1, 64, 256 + 6, 2**40])
+@pytest.mark.parametrize("name", ["vector_norm", "sum", "cast"])
+def test_an_integer_that_names_no_dtype(name, code):
+    with pytest.raises(RuntimeError, match=f"{name}: expected a torch.dtype for dtype"):
+        getattr(singe_ops, name)(torch.ones(1, 8), dtype=code)
+
+
+@pytest.mark.parametrize("size", [2**29, 2**32])
+def test_a_reduction_over_more_elements_than_can_be_counted(size, device):
+    column = torch.ones(1, 1, device=device).expand(size, 1)
+    with pytest.raises(RuntimeError, match=r"at most 2\^56 elements"):
+        singe_ops.fuse(lambda a, b: (a + b).sum())(column, column.t())
+
+
+@pytest.mark.parametrize("mode", ["constant", "replicate", "circular"])
+@pytest.mark.parametrize("amounts", [[-(2**63)] * 2, [-(2**63), 2**63 - 1]])
+def test_a_pad_whose_amounts_overflow(amounts, mode, device):
+    with pytest.raises(RuntimeError, match=r"at most 2\^62 either way"):
+        singe_ops.pad(torch.ones(4, device=device), amounts, mode)
+
+
+def test_a_fill_value_on_the_host_must_fit_too(device):
+    x = torch.ones(4, dtype=float16, device=device)
+    with pytest.raises(RuntimeError, match="without overflow"):
+        singe_ops.masked_fill(x, x > 0, torch.tensor(-1e9))

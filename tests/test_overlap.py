@@ -65,3 +65,22 @@ def test_two_storages_over_the_same_memory_overlap():
     array = np.arange(5.0)
     with pytest.raises(RuntimeError, match="overlaps an input"):
         singe_ops.copy_(torch.from_numpy(array[1:]), torch.from_numpy(array[:-1]))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda clone, original: singe_ops.copy_(clone, original + 1),
+        lambda clone, original: singe_ops.add(original, 1, out=clone),
+        lambda clone, original: singe_ops.permute(original + 1, [0, 1, 3, 2], out=clone),
+        lambda clone, original: singe_ops.add(original.mT, 1, out=clone),
+        lambda clone, original: singe_ops.masked_fill_(clone, original > 0, 2),
+        lambda clone, original: singe_ops.fuse(lambda a, b: a.add_(b))(clone, original),
+        lambda clone, original: singe_ops.kv_append(clone, clone * 0, *[original * 2] * 2, 0),
+    ],
+)
+def test_a_write_to_a_lazy_clone_leaves_its_original(write, device):
+    original = torch.ones(1, 1, 2, 2, device=device)
+    clone = original._lazy_clone()
+    write(clone, original)
+    assert (original.unique().tolist(), clone.unique().tolist()) == ([1], [2])

@@ -62,6 +62,7 @@ void evaluate_in_passes(const Application& application, c10::SymIntArrayRef size
 }
 
 Shape reduced_shape(const Sizes& sizes, const Reducing& reducing, const ProgramOutput& output) {
+  require_countable(sizes);
   const DimSet reduced = reducing.of_rank(sizes.size());
   Sizes kept;
   for (size_t dim = 0; dim < sizes.size(); ++dim) {

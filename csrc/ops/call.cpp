@@ -7,12 +7,6 @@
 namespace singe {
 namespace {
 
-bool is_concrete(const Tensor& tensor) {
-  return !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() && tensor.has_storage() &&
-         !tensor.key_set().has_any(c10::python_ks |
-                                   c10::DispatchKeySet(c10::DispatchKey::Functionalize));
-}
-
 Region region_of(const Tensor& tensor, c10::IntArrayRef sizes, c10::IntArrayRef strides) {
   Region region = {address_of(tensor), tensor.element_size(), {}, {}};
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
@@ -35,6 +29,12 @@ bool clashes(const Tensor& out, const Region& written, const Tensor& other,
 }
 
 }  // namespace
+
+bool is_concrete(const Tensor& tensor) {
+  return !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() && tensor.has_storage() &&
+         !tensor.key_set().has_any(c10::python_ks |
+                                   c10::DispatchKeySet(c10::DispatchKey::Functionalize));
+}
 
 Tensors tensors_in(Arguments values) {
   Tensors tensors;
@@ -102,6 +102,8 @@ Tensor Call::result(const Shape& shape, ScalarType dtype, c10::Device device, So
   const bool resizes = !same_sizes(out->sym_sizes(), shape.sizes);
   SINGE_REQUIRE(!resizes || may_resize_, "expected the destination to have shape ",
                 c10::SymIntArrayRef(shape.sizes), ", but got ", out->sym_sizes());
+  // A lazy clone gets memory of its own now, and so overlaps its original no more.
+  if (is_concrete(*out)) out->storage().mutable_data();
   check(*out, shape, resizes, sources);
   if (resizes) {
     at::native::resize_output_symint(*out, shape.sizes);

@@ -41,6 +41,9 @@ class Call {
   bool may_resize_;
 };
 
+// Whether a tensor has plain sizes and a storage, unlike those of tracers and transforms.
+bool is_concrete(const Tensor& tensor);
+
 // The tensors among some values, in order, with lists flattened.
 Tensors tensors_in(Arguments values);
 

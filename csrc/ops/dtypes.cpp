@@ -27,6 +27,13 @@ std::array<std::byte, 16> repeated(T value) {
 
 std::string name_of(ScalarType type) { return std::string(c10::getDtypeNames(type).first); }
 
+ScalarType dtype_argument(const IValue& argument) {
+  const int64_t code = argument.toInt();
+  SINGE_REQUIRE(0 <= code && code < static_cast<int64_t>(ScalarType::Undefined),
+                "expected a torch.dtype for dtype, but got ", code);
+  return static_cast<ScalarType>(code);
+}
+
 DType dtype_of(ScalarType type) {
   const auto found = std::ranges::find(kScalarTypes, type);
   SINGE_REQUIRE_AS(Unsupported, found != std::end(kScalarTypes), name_of(type),

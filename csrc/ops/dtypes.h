@@ -6,6 +6,9 @@
 
 namespace singe {
 
+// An argument of a schema's type ScalarType, for which torch lets any integer through.
+ScalarType dtype_argument(const IValue& argument);
+
 DType dtype_of(ScalarType type);
 ScalarType scalar_type_of(DType dtype);
 DType default_float();

@@ -99,6 +99,14 @@ Application where(Arguments arguments) {
   return application;
 }
 
+// A number, or a 0-d tensor that can be read without a sync.
+std::optional<at::Scalar> known_on_host(const IValue& operand) {
+  if (operand.isScalar()) return operand.toScalar();
+  const Tensor& tensor = operand.toTensor();
+  if (!tensor.is_cpu() || !is_concrete(tensor)) return std::nullopt;
+  return at::native::_local_scalar_dense_cpu(tensor);
+}
+
 Application masked_fill(Arguments arguments) {
   static const Prepare prepare = plainly("masked_fill");
   const ScalarType mask = arguments[1].toTensor().scalar_type();
@@ -110,15 +118,15 @@ Application masked_fill(Arguments arguments) {
                   value.sym_sizes());
   }
   Application application = prepare(arguments);
-  if (arguments[2].isScalar())
-    require_fits(arguments[2].toScalar(), result_type(application), "value");
+  if (const std::optional<at::Scalar> value = known_on_host(arguments[2]))
+    require_fits(*value, result_type(application), "value");
   application.strides = Strides::kContiguous;
   return application;
 }
 
 Application cast(Arguments arguments) {
   const DType from = dtype_of(arguments[0].toTensor().scalar_type());
-  return {&conversion(from, dtype_of(arguments[1].toScalarType())),
+  return {&conversion(from, dtype_of(dtype_argument(arguments[1]))),
           {&arguments[0]},
           {},
           Strides::kLikeInput};

@@ -7,6 +7,8 @@ namespace singe {
 namespace {
 
 constexpr std::string_view kModes[] = {"constant", "reflect", "replicate", "circular"};
+// Two of them can be added, and one negated, in 64 bits.
+constexpr int64_t kLargestAmount = int64_t(1) << 62;
 
 // The arguments `pad` and `mode`. Index 0 is the last dim, as in both F.pad and a Problem.
 struct Padding {
@@ -18,6 +20,11 @@ struct Padding {
     SINGE_REQUIRE(amounts.size() % 2 == 0 && dims() <= rank,
                   "expected two amounts in pad for each of at most ", rank, " dims, but got ",
                   amounts.size());
+    for (const SymInt& amount : amounts) {
+      const int64_t known = amount.maybe_as_int().value_or(0);
+      SINGE_REQUIRE(-kLargestAmount <= known && known <= kLargestAmount,
+                    "expected amounts of at most 2^62 either way in pad, but got ", known);
+    }
     const std::string& mode = arguments[2].toStringRef();
     const auto found = std::ranges::find(kModes, mode);
     SINGE_REQUIRE_AS(Unsupported, found != std::end(kModes),

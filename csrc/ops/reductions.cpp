@@ -62,8 +62,8 @@ Application prepare(const Reduction& reduction, Arguments arguments, const Tenso
   const Tensor& x = arguments[0].toTensor();
   const Arguments options = arguments.slice(1 + reduction.takes_order());
   Reducing reducing = reducing_of(reduction, options[0], options[1]);
-  std::optional<ScalarType> dtype =
-      options.size() > 2 ? options[2].toOptional<ScalarType>() : std::nullopt;
+  std::optional<ScalarType> dtype;
+  if (options.size() > 2 && !options[2].isNone()) dtype = dtype_argument(options[2]);
   const double order =
       reduction.takes_order() ? norm_order(x, arguments[1].toScalar(), dtype, reducing) : 0;
   // As in torch, the dtype of `out` stands in for `dtype=`.

@@ -66,6 +66,15 @@ void require_sizes(const Tensor& tensor, c10::SymIntArrayRef sizes, const char* 
                 " of shape ", sizes, ", but got ", tensor.sym_sizes());
 }
 
+void require_countable(c10::SymIntArrayRef sizes) {
+  // Far more than any memory holds, and few enough that no count of bytes overflows.
+  constexpr double kMostElements = 0x1p56;
+  double elements = 1;
+  for (const SymInt& size : sizes)
+    elements *= std::max<int64_t>(size.maybe_as_int().value_or(1), 1);
+  SINGE_REQUIRE(elements <= kMostElements, "expected at most 2^56 elements, but got shape ", sizes);
+}
+
 SymInt checked_sum(const SymInt& a, const SymInt& b) {
   if (a.is_heap_allocated() || b.is_heap_allocated()) return a + b;
   int64_t sum;

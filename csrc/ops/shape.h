@@ -30,6 +30,9 @@ bool same_sizes(c10::SymIntArrayRef a, c10::SymIntArrayRef b);
 
 void require_sizes(const Tensor& tensor, c10::SymIntArrayRef sizes, const char* argument);
 
+// For a shape that no tensor need have, such as that of broadcast operands before a reduction.
+void require_countable(c10::SymIntArrayRef sizes);
+
 // These refuse a result past 64 bits.
 SymInt checked_sum(const SymInt& a, const SymInt& b);
 SymInt checked_product(const SymInt& a, const SymInt& b);
