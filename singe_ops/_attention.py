@@ -9,25 +9,51 @@ from torch.compiler import is_dynamo_compiling
 from singe_ops._overloads import Direct, call, ops
 
 # Each argument costs about 0.2 µs to convert, so those at their default are left out.
-_rope: Callable[..., tuple[Tensor, Tensor]] = ops.rope.default
-_rope_like: Callable[..., tuple[Tensor, Tensor]] = ops._rope_like.default
+_rope: Callable[..., tuple[Tensor, Tensor]] = ops.rope.default._op
 _rms_norm: Direct = ops.rms_norm.default._op
+
+rope_like: Callable[..., tuple[Tensor, Tensor]] = ops._rope_like.default
+"""As the op `rope`, but each result has the memory order of its input."""
 
 
 def rope(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    *,
+    rotary_dim: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The rotary embedding of `q`, `[B, Hq, S, D]`, and `k`, `[B, Hk, S, D]`, in one launch.
 
-    `cos` and `sin` are `[B or 1, S, R]` or `[S, R]`, and channels past `R` pass through. Channel
-    `i` turns with channel `i + R/2`, or with its neighbour if `interleaved`.
+    The first `rotary_dim` channels turn, and the rest pass through. Channel `i` turns with channel
+    `i + rotary_dim/2`, or with its neighbour if `interleaved`. `cos` and `sin` are `[B or 1, S, R]`
+    or `[S, R]`, with an entry for each channel that turns or for each pair. Without `rotary_dim`
+    they have one for each channel, and `R = D/2` is an error, since it could mean either.
     """
-    return _rope(q, k, cos, sin, True) if interleaved else _rope(q, k, cos, sin)
+    if rotary_dim is None:
+        refuse_ambiguous_tables("singe::rope", q, cos)
+        if not interleaved and not is_dynamo_compiling():
+            return _rope(q, k, cos, sin)
+    results: tuple[Tensor, Tensor] = ops.rope.default(
+        q, k, cos, sin, interleaved, rotary_dim=rotary_dim
+    )
+    return results
 
 
-def rope_like(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """As `rope`, but each result has the memory order of its input."""
-    return _rope_like(q, k, cos, sin)
+def refuse_ambiguous_tables(caller: str, q: Tensor, cos: Tensor) -> None:
+    """The op itself cannot, since exported graphs hold such calls and mean partial rotary."""
+    try:
+        width, head_size = cos.shape[-1], q.shape[-1]
+    except (AttributeError, IndexError):
+        return  # the op says what is wrong with these
+    if 2 * width == head_size and width > 0:
+        raise RuntimeError(
+            f"{caller}: expected rotary_dim, since cos has {width} channels for a head size of "
+            f"{head_size}. Pass rotary_dim={head_size} if each entry serves a pair of channels and "
+            f"all turn, or rotary_dim={width} if only the first {width} channels turn"
+        )
 
 
 def rms_norm(
@@ -71,8 +97,8 @@ def masked_softmax(
 ) -> Tensor:
     """The softmax of `x * scale` over the last dim.
 
-    A bool `mask` hides where it is True, and a floating one is added. `causal` aligns the last
-    query with the last key. A row that is hidden entirely gives NaN, as in torch.
+    A floating `mask` is added. Unlike in sdpa, a bool one hides where it is True, `causal` aligns
+    the last query with the last key, and a row that is hidden entirely gives NaN.
     """
     return call(ops.masked_softmax, out, x, mask, scale, causal)
 
@@ -97,7 +123,8 @@ def kv_append(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, start: int
     """Writes `k` and `v` into their caches at `start` along dim 2, in one launch.
 
     For CUDA graphs, `start` may be an int64 tensor, `[S]` or `[B, S]`, with the position of each
-    token. Nothing is ever written outside the caches. The op has no derivative.
+    token. A negative position skips its token. One past the caches fails as a bad index does in
+    torch: on a GPU, by a device-side assertion. The op has no derivative.
     """
     overload = ops.kv_append.Tensor if isinstance(start, Tensor) else ops.kv_append.default
     overload(k_cache, v_cache, k, v, start)

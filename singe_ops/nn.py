@@ -34,18 +34,27 @@ def repeat_kv(hidden_states: Tensor, n_rep: int) -> Tensor:
 
 
 def apply_rotary_pos_emb(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, unsqueeze_dim: int = 1
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    unsqueeze_dim: int = 1,
+    *,
+    rotary_dim: int | None = None,
 ) -> tuple[Tensor, Tensor]:
     """A drop-in for transformers' `apply_rotary_pos_emb`. Results keep their inputs' memory order.
 
     `unsqueeze_dim` is where `cos` and `sin` lack the dim of the heads: 1 for `[B, H, S, D]` and 2
-    for `[B, S, H, D]`, or one less if they are `[S, D]`.
+    for `[B, S, H, D]`, or one less if they are `[S, D]`. `rotary_dim` is as in `singe_ops.rope`.
     """
+    if rotary_dim is None:
+        _attention.refuse_ambiguous_tables("singe_ops.nn.apply_rotary_pos_emb", q, cos)
     heads_from_end = unsqueeze_dim if unsqueeze_dim < 0 else unsqueeze_dim - cos.dim() - 1
     if heads_from_end == -3:
-        return _attention.rope_like(q, k, cos, sin)
+        return _attention.rope_like(q, k, cos, sin, rotary_dim=rotary_dim)
     if heads_from_end == -2:
-        q, k = _attention.rope_like(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
+        q, k = _attention.rope_like(q, k, cos, sin, rotary_dim=rotary_dim)
         return q.transpose(1, 2), k.transpose(1, 2)
     raise ValueError(
         f"singe_ops.nn.apply_rotary_pos_emb: expected unsqueeze_dim to be {cos.dim() - 2} or "

@@ -8,8 +8,10 @@ import torch.nn.functional as F
 
 import singe_ops
 from tests.support import layouts
+from tests.support.backends import on
 from tests.support.compare import assert_within
 from tests.support.guard import assert_guard_intact, assert_unwritten, guarded
+from tests.support.processes import run_python
 from tests.table.attention import projected
 
 
@@ -121,10 +123,10 @@ def test_a_hidden_nan_does_not_spread(device):
 
 @pytest.mark.sanitize
 @pytest.mark.parametrize("layout", [layouts.dense, projected], ids=["dense", "projected"])
-def test_positions_out_of_range_write_nothing(layout, device):
+def test_negative_positions_write_nothing(layout, device):
     """Just outside, and so far that a narrow index or an offset would wrap back in."""
     caches = [guarded((1, 2, 4, 8), torch.bfloat16, device, layout) for _ in range(2)]
-    positions = torch.tensor([-1, 4, 2**32, 2**32 + 1, 2**61, -(2**63)], device=device)
+    positions = torch.tensor([-1, -4, -(2**32), 1 - 2**32, -(2**61), -(2**63)], device=device)
     entries = torch.zeros(1, 2, 6, 8, dtype=torch.bfloat16, device=device)
     singe_ops.kv_append(*caches, entries, entries, positions)
     for cache in caches:
@@ -134,6 +136,58 @@ def test_positions_out_of_range_write_nothing(layout, device):
     for cache in caches:
         assert not cache[:, :, 3].any()
         assert_guard_intact(cache[:, :, 3])
+
+
+@on("portable", "emulator")
+@pytest.mark.parametrize("position", [4, 2**32 + 1, 2**63 - 1])
+def test_a_position_past_the_cache_fails(position, device):
+    caches = [guarded((1, 2, 4, 8), torch.float32, device) for _ in range(2)]
+    token = torch.zeros(1, 2, 1, 8)
+    with pytest.raises((IndexError, RuntimeError), match=r"singe::kv_append: .*cache's length"):
+        singe_ops.kv_append(*caches, token, token, torch.tensor([position]))
+    for cache in caches:
+        assert_unwritten(cache)
+
+
+@pytest.mark.cuda
+def test_a_position_past_the_cache_is_a_device_side_assertion():
+    script = """
+        import os, torch, singe_ops
+        os.dup2(1, 2)
+        caches, token = torch.zeros(2, 1, 1, 4, 8).cuda(), torch.ones(1, 1, 1, 8).cuda()
+        singe_ops.kv_append(*caches, token, token, torch.tensor([4]).cuda())
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError as error:
+            print(error)
+    """
+    output = run_python(script)
+    assert "singe::kv_append" in output
+    assert "device-side assert" in output
+
+
+def turn_by_a_right_angle(function, device, **options):
+    q = torch.tensor([1.0, 2, 3, 4], device=device).view(1, 1, 1, 4)
+    cos, sin = torch.zeros(1, 1, 2, device=device), torch.ones(1, 1, 2, device=device)
+    return function(q, q, cos, sin, **options)[0].flatten().tolist()
+
+
+@pytest.mark.parametrize("function", [singe_ops.rope, singe_ops.nn.apply_rotary_pos_emb])
+def test_tables_of_half_the_head_size_need_rotary_dim(function, device):
+    assert turn_by_a_right_angle(function, device, rotary_dim=4) == [-3, -4, 1, 2]
+    assert turn_by_a_right_angle(function, device, rotary_dim=2) == [-2, 1, 3, 4]
+    with pytest.raises(RuntimeError, match=r"rotary_dim=4 if each .* rotary_dim=2 if only"):
+        turn_by_a_right_angle(function, device)
+
+
+def test_a_stored_call_with_such_tables_still_means_partial_rotary(device):
+    assert turn_by_a_right_angle(torch.ops.singe.rope.default, device) == [-2, 1, 3, 4]
+
+
+@pytest.mark.parametrize("rotary_dim", [-4, 0, 3, 6])
+def test_a_rotary_dim_that_fits_neither_reading(rotary_dim):
+    with pytest.raises(RuntimeError, match=r"singe::rope: expected .*rotary_dim"):
+        turn_by_a_right_angle(singe_ops.rope, "cpu", rotary_dim=rotary_dim)
 
 
 def test_a_bad_v_leaves_the_k_cache_unwritten(device):
@@ -147,7 +201,7 @@ def test_a_bad_v_leaves_the_k_cache_unwritten(device):
 def test_each_sequence_has_its_position_when_the_batch_is_the_fastest_dim(device):
     caches = [torch.zeros(1, 3, 2, 4, device=device).permute(3, 0, 1, 2) for _ in range(2)]
     entries = torch.arange(1.0, 9).view(4, 1, 1, 2)
-    positions = torch.tensor([[0], [1], [2], [99]], device=device)
+    positions = torch.tensor([[0], [1], [2], [-1]], device=device)
     singe_ops.kv_append(*caches, entries.to(device), entries.to(device), positions)
     expected = torch.zeros(4, 1, 3, 2)
     for sequence in range(3):

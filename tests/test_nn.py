@@ -51,7 +51,7 @@ class TestDropIns:
     def test_signatures(self, llama, name):
         def parameters(function):
             found = inspect.signature(getattr(function, "forward", function)).parameters
-            return [(p.name, p.default) for p in found.values()]
+            return [(p.name, p.default) for p in found.values() if p.kind != p.KEYWORD_ONLY]
 
         assert parameters(getattr(nn, name)) == parameters(getattr(llama, name))
 

@@ -199,7 +199,7 @@ def test_rope_leaves_shared_keys_unbatched():
 @pytest.mark.parametrize("dim", [0, 1, 3])
 def test_each_sample_appends_at_its_own_positions(dim, device):
     caches, entries = torch.randn(2, 3, 2, 2, 7, 4), torch.randn(2, 3, 2, 2, 2, 4)
-    positions = torch.tensor([[0, 1], [5, 2], [6, 9]])
+    positions = torch.tensor([[0, 1], [5, 2], [6, -1]])
     moved = [cache.movedim(0, dim).contiguous().to(device, copy=True) for cache in caches]
     append = vmap(lambda *args: singe_ops.kv_append(*args) or args[0], (dim, dim, 0, 0, 0))
     append(*moved, *entries.to(device), positions.to(device))

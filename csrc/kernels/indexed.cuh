@@ -14,7 +14,7 @@ struct Counted : Layout {
   }
 };
 
-// An output that takes one of its coordinates from a tensor. Where that is out of range, the
+// An output that takes one of its coordinates from a tensor. Where that is negative, the
 // element has no address and is dropped.
 template <class Layout, class Positions>
 struct Indexed : Layout {
@@ -25,8 +25,9 @@ struct Indexed : Layout {
 
   SINGE_FN auto locate(Index index) const {
     auto place = Layout::locate(index);
-    const u64 position = i64(positions.element(index));
-    place.address = position < limit ? place.address + Index(position) * stride : nullptr;
+    const i64 position = positions.element(index);
+    if (position >= i64(limit)) fail_assertion("singe::kv_append: position < the cache's length");
+    place.address = u64(position) < limit ? place.address + Index(position) * stride : nullptr;
     return place;
   }
 };

@@ -29,6 +29,11 @@ SINGE_FN void wait_for_previous_kernel() {
 #endif
 }
 
+// Ends the kernel, and the host's next CUDA call reports a device-side assertion.
+SINGE_FN void fail_assertion(const char* condition) {
+  __assertfail(condition, "singe", 0, "kernel", sizeof(char));
+}
+
 template <int kBytes, Caching kCaching = Caching::kPlain>
 SINGE_FN Words<kBytes> load_global(const void* from) {
 #if __CUDA_ARCH__ >= 800

@@ -19,9 +19,10 @@ struct Heads {
   }
 };
 
-// With `kTransposed` it turns the other way and swaps the sines, which is the gradient.
+// With `kTransposed` it turns the other way and swaps the sines, which is the gradient. With
+// `kHalfWidth` the tables have one entry for both channels of a pair.
 template <class Program, class X, class Angle, class Y, bool kInterleaved, bool kTransposed,
-          int kWidth, int kHeads>
+          bool kHalfWidth, int kWidth, int kHeads>
 struct Rotary {
   Heads<const X> inputs[2];  // q and k
   Heads<Y> outputs[2];
@@ -44,9 +45,9 @@ struct Rotary {
     const Index token = heads_are_inner ? slow : fast;
     const Index first_head = (heads_are_inner ? fast : slow) * kHeads;
     const bool turns = slot < turning_slots;
-    constexpr bool kAdjacent = kInterleaved && kWidth == 1;
+    constexpr bool kAdjacent = kInterleaved && (kWidth == 1 || kHalfWidth);
     const Index channel = turns ? slot * kWidth * (kAdjacent ? 2 : 1) : slot * kWidth + half;
-    const Index gap = kAdjacent ? 1 : half;
+    const Index gap = kAdjacent ? kWidth : half;
 
     const auto read = [&](const auto& tensor, Index head, auto& pair) {
       pair.packs[0].words =
@@ -54,6 +55,14 @@ struct Rotary {
       if (!turns) return;
       pair.packs[1].words =
           load_global<sizeof pair.packs[1]>(tensor.at(channel + gap, token, head, batch));
+    };
+    const auto read_table = [&](const Heads<const Angle>& table, Pair<Angle>& pair) {
+      if constexpr (kHalfWidth) {
+        pair.packs[0].words =
+            load_global<sizeof pair.packs[0]>(table.at(slot * kWidth, token, 0, batch));
+      } else {
+        read(table, 0, pair);
+      }
     };
     Pair<X> x[kHeads] = {};
     Pair<Angle> cosines = {}, sines = {};
@@ -64,7 +73,7 @@ struct Rotary {
       const bool is_key = head >= query_heads;
       if (head < heads) read(inputs[is_key], is_key ? head - query_heads : head, x[h]);
     }
-    if (turns) read(cos, 0, cosines), read(sin, 0, sines);
+    if (turns) read_table(cos, cosines), read_table(sin, sines);
 
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
@@ -85,15 +94,19 @@ struct Rotary {
   }
 
  private:
+  static SINGE_FN int entry_of(int k) {
+    return !kHalfWidth ? k : kInterleaved ? k / 2 : k % kWidth;
+  }
+
   static SINGE_FN void turn(const Pair<X>& x, const Pair<Angle>& cosines, const Pair<Angle>& sines,
                             Lanes<Y, kWidth> (&y)[2]) {
     constexpr int kToPartner = kInterleaved ? 1 : kWidth;
 #pragma unroll
     for (int k = 0; k < 2 * kWidth; ++k) {
       const int partner = k ^ kToPartner;
-      const auto sine = convert<Computed<Angle>>(sines[kTransposed ? partner : k]);
-      Program::run(x[k], cosines[k], x[partner], (k < partner) != kTransposed ? -sine : sine,
-                   y[k / kWidth].lane[k % kWidth]);
+      const auto sine = convert<Computed<Angle>>(sines[entry_of(kTransposed ? partner : k)]);
+      Program::run(x[k], cosines[entry_of(k)], x[partner],
+                   (k < partner) != kTransposed ? -sine : sine, y[k / kWidth].lane[k % kWidth]);
     }
   }
 };

@@ -59,15 +59,20 @@ Problem describe(c10::ArrayRef<Write> writes, const IValue& where) {
   return problem;
 }
 
-// A position out of range writes to a spare token, which is then dropped.
+void require_inside(const Tensor& positions, const SymInt& capacity) {
+  const int64_t last = positions.max().item<int64_t>();
+  SINGE_REQUIRE_AS(BadIndex, capacity.sym_gt(last), "expected positions below the cache's length ",
+                   capacity, ", but got ", last);
+}
+
+// A negative position writes to a spare token, which is then dropped.
 void write_portably(const Write& write, const IValue& where) {
   const auto& [cache, entries] = write;
   if (!where.isTensor())
     return void(cache.narrow_symint(2, where.toSymInt(), entries.sym_size(2)).copy_(entries));
   const SymInt capacity = cache.sym_size(2);
   const Tensor positions = where.toTensor().to(at::kLong);
-  const Tensor places =
-      at::where(positions.ge(0).logical_and(positions.lt(capacity)), positions, capacity);
+  const Tensor places = at::where(positions.ge(0), positions, capacity);
   const Tensor tokens = at::arange(entries.sym_size(2), positions.options()).expand_as(places);
   Sizes sizes(places.sym_sizes());
   sizes.back() = capacity + 1;
@@ -128,6 +133,10 @@ void kv_append(Call& call) {
     }
   };
   solve_or_define(device, solve, [&] {
+    for (const auto& [cache, entries] : writes) {
+      if (where.isTensor() && !is_zero(entries.sym_numel()))
+        require_inside(where.toTensor(), cache.sym_size(2));
+    }
     for (const Write& write : writes) {
       if (!is_zero(write.entries.sym_numel())) write_portably(write, where);
     }

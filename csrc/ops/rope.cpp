@@ -29,7 +29,8 @@ Problem describe(const Rope& rope, c10::ArrayRef<Tensor> results) {
   const c10::IntArrayRef sizes = rope.q.sizes();
   Problem problem = problem_over(turning_program(x, angle),
                                  {sizes[0], sizes[1] + rope.k.size(1), sizes[2], sizes[3]});
-  problem.rotation = {true, rope.interleaved, rope.transposed, rope.cos.size(-1)};
+  problem.rotation = {true, rope.interleaved, rope.transposed, rope.half_width,
+                      rope.rotary_dim.expect_int()};
   const auto add_heads = [&](const Tensor& queries, const Tensor& keys) {
     Operand& operand =
         problem.operands.emplace_back(dtype_of(queries.scalar_type()), Layout::kSpliced);
@@ -50,8 +51,13 @@ Problem describe(const Rope& rope, c10::ArrayRef<Tensor> results) {
 
 Tensor turn_portably(const Rope& rope, const Tensor& x) {
   const ScalarType wide = scalar_type_of(computed(dtype_of(rope.result_type())));
-  const SymInt turned = rope.cos.sym_size(-1);
-  const Tensor cos = rope.cos.to(wide).unsqueeze(-3), sin = rope.sin.to(wide).unsqueeze(-3);
+  const SymInt& turned = rope.rotary_dim;
+  const auto for_each_channel = [&](const Tensor& table) {
+    const Tensor angles = table.to(wide).unsqueeze(-3);
+    return rope.half_width ? at::stack({angles, angles}, rope.interleaved ? -1 : -2).flatten(-2)
+                           : angles;
+  };
+  const Tensor cos = for_each_channel(rope.cos), sin = for_each_channel(rope.sin);
   const auto quarter_turn = [&](const Tensor& channels) {
     // As models write it. Triton reads a flip of the halves one element at a time.
     const Tensor first = rope.interleaved ? channels.slice_symint(-1, 0, turned, 2)
@@ -98,13 +104,10 @@ void Rope::check() const {
       cos.dim() == 2 || cos.dim() == 3,
       "expected cos of shape [batch or 1, length, channels] or [length, channels], but got ",
       cos.sym_sizes());
-  const SymInt turned = cos.sym_size(-1);
-  const Sizes table = {cos.dim() == 3 && !is_one(cos.sym_size(0)) ? sizes[0] : 1, sizes[2], turned};
+  const Sizes table = {cos.dim() == 3 && !is_one(cos.sym_size(0)) ? sizes[0] : 1, sizes[2],
+                       cos.sym_size(-1)};
   require_sizes(cos, c10::SymIntArrayRef(table).slice(3 - cos.dim()), "cos");
   require_sizes(sin, cos.sym_sizes(), "sin");
-  SINGE_REQUIRE((turned % 2).sym_eq(0).sym_and(turned.sym_le(sizes[3])),
-                "expected cos to have an even number of channels, at most the head size ", sizes[3],
-                ", but got ", turned);
   SINGE_REQUIRE_AS(
       Unsupported,
       is_in(dtype_of(q.scalar_type()), kFloat) && is_in(dtype_of(cos.scalar_type()), kFloat),
@@ -113,6 +116,19 @@ void Rope::check() const {
   SINGE_REQUIRE(k.scalar_type() == q.scalar_type() && sin.scalar_type() == cos.scalar_type(),
                 "expected k to have the dtype of q and sin that of cos, but got k of ",
                 name_of(k.scalar_type()), " and sin of ", name_of(sin.scalar_type()));
+}
+
+void Rope::read_rotary_dim(const IValue& given) {
+  const SymInt width = cos.sym_size(-1), head_size = q.sym_size(3);
+  rotary_dim = given.isNone() ? width : given.toSymInt();
+  SINGE_REQUIRE((rotary_dim % 2).sym_eq(0).sym_and(rotary_dim.sym_le(head_size)), "expected ",
+                given.isNone() ? "cos to have" : "rotary_dim to be",
+                " an even number of channels, at most the head size ", head_size, ", but got ",
+                rotary_dim);
+  half_width = !known_equal(width, rotary_dim);
+  SINGE_REQUIRE(!half_width || must_equal(width * 2, rotary_dim),
+                "expected cos to have rotary_dim ", rotary_dim,
+                " channels or half as many, but got ", width);
 }
 
 Shape Rope::result_shape(const Tensor& x) const {
@@ -128,9 +144,10 @@ Shape Rope::result_shape(const Tensor& x) const {
 void define_rope(Registry& registry) {
   const std::string parameters =
       "Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleaved=False";
-  registry.define({"rope", "", parameters, "(Tensor, Tensor)", rope, derive_rope});
+  const std::string rotary_dim = ", *, SymInt? rotary_dim=None";
+  registry.define({"rope", "", parameters + rotary_dim, "(Tensor, Tensor)", rope, derive_rope});
   registry.define({"_rope_like", "",
-                   parameters + ", bool transposed=False, bool? tokens_first=None",
+                   parameters + ", bool transposed=False, bool? tokens_first=None" + rotary_dim,
                    "(Tensor, Tensor)", rope, derive_rope});
 }
 

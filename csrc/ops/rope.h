@@ -9,8 +9,10 @@ struct Rope {
   const Tensor &q, &k, &cos, &sin;
   bool interleaved, transposed = false;
   bool tokens_first = false;  // the results lie in memory as [B, S, H, D]
+  SymInt rotary_dim;          // the channels that turn
+  bool half_width;            // the tables have an entry for each pair of those, and not for each
 
-  // The private op has two more arguments: `transposed`, and `tokens_first` (None to follow q).
+  // Before `rotary_dim`, the private op has `transposed`, and `tokens_first` (None to follow q).
   explicit Rope(Arguments arguments)
       : q(arguments[0].toTensor()),
         k(arguments[1].toTensor()),
@@ -18,7 +20,8 @@ struct Rope {
         sin(arguments[3].toTensor()),
         interleaved(arguments[4].toBool()) {
     check();
-    if (arguments.size() == 5) return;
+    read_rotary_dim(arguments.back());
+    if (arguments.size() == 6) return;
     transposed = arguments[5].toBool();
     tokens_first = arguments[6].isNone() ? q_has_tokens_first() : arguments[6].toBool();
   }
@@ -30,6 +33,7 @@ struct Rope {
 
  private:
   void check() const;
+  void read_rotary_dim(const IValue& given);
 };
 
 Derivative derive_rope(Arguments arguments, const TensorFlags& wanted);

@@ -10,25 +10,30 @@ namespace {
 struct RopeDerivative {
   bool interleaved, transposed, input_tokens_first, result_tokens_first;
   ScalarType input_type;
+  SymInt rotary_dim;
 
   Tensors turn(const Tensor& q, const Tensor& k, const Tensor& cos, const Tensor& sin, bool back,
                bool tokens_first) const {
-    return call_op("_rope_like", {q, k, cos, sin, interleaved, transposed != back, tokens_first});
+    return call_op("_rope_like",
+                   {q, k, cos, sin, interleaved, transposed != back, tokens_first, rotary_dim});
   }
 
   static Tensor filled(const Tensor& like, int value) {
     return like.new_full({}, value).expand_as(like);
   }
 
-  // The sum over heads of `a * b`, for the channels that turn.
-  static Tensor table_gradient(const Tensors& a, const Tensors& b, const Tensor& table) {
+  // The sum of `a * b` over the heads, and over the channels that share an entry of the table.
+  Tensor table_gradient(const Tensors& a, const Tensors& b, const Tensor& table) const {
+    const SymInt width = table.sym_size(-1), sharing = known_equal(width, rotary_dim) ? 1 : 2;
+    const Sizes split = interleaved ? Sizes{width, sharing} : Sizes{sharing, width};
     const auto joined = [&](const Tensors& heads) {
-      return call_op("concat", {Tensors{heads[0], heads[1]}, 1})[0].slice_symint(
-          -1, 0, table.sym_size(-1));
+      const Tensor all = call_op("concat", {Tensors{heads[0], heads[1]}, 1})[0];
+      return all.slice_symint(-1, 0, rotary_dim).unflatten_symint(-1, split);
     };
     const ScalarType wide = scalar_type_of(computed(dtype_of(b[0].scalar_type())));
     const Tensor products = call_op("mul", {in_dtype(joined(a), wide), joined(b)})[0];
-    const Reducing dims = repeated_dims(table.unsqueeze(-3).sym_sizes(), products.sym_sizes());
+    const Tensor aligned = table.unsqueeze(-3).unsqueeze(interleaved ? -1 : -2);
+    const Reducing dims = repeated_dims(aligned.sym_sizes(), products.sym_sizes());
     return sum_over(products, dims, table.scalar_type()).view_as(table);
   }
 
@@ -63,9 +68,9 @@ struct RopeDerivative {
     Tensors results =
         turn(tangents[0], tangents[1], inputs[2], inputs[3], false, result_tokens_first);
     if (!tables_move) return results;
-    const SymInt turned = inputs[2].sym_size(-1), passed = inputs[0].sym_size(-1) - turned;
+    const SymInt passed = inputs[0].sym_size(-1) - rotary_dim;
     const Tensors moved =
-        turn(inputs[0].slice_symint(-1, 0, turned), inputs[1].slice_symint(-1, 0, turned),
+        turn(inputs[0].slice_symint(-1, 0, rotary_dim), inputs[1].slice_symint(-1, 0, rotary_dim),
              tangents[2], tangents[3], false, false);
     for (const int i : {0, 1}) {
       results[i] = call_op("add", {results[i], pad_with_zeros(moved[i], {0, passed}), 1})[0];
@@ -78,8 +83,9 @@ struct RopeDerivative {
 
 Derivative derive_rope(Arguments arguments, const TensorFlags& wanted) {
   const Rope rope(arguments);
-  const RopeDerivative formulas = {rope.interleaved, rope.transposed, rope.q_has_tokens_first(),
-                                   rope.tokens_first, rope.q.scalar_type()};
+  const RopeDerivative formulas = {rope.interleaved,          rope.transposed,
+                                   rope.q_has_tokens_first(), rope.tokens_first,
+                                   rope.q.scalar_type(),      rope.rotary_dim};
   const std::array<Sizes, 2> sizes = {Sizes(rope.q.sym_sizes()), Sizes(rope.k.sym_sizes())};
   const bool of_tables = wanted[2] || wanted[3];
   return {{of_tables, of_tables, true, true},

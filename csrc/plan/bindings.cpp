@@ -9,7 +9,8 @@ void Bindings::lift_from(Problem& problem) {
   values.assign(kRendezvousSlot + 2, 0);
   shape.assign({std::bit_cast<int64_t>(problem.program), problem.rank()});
   if (const Rotation& turn = problem.rotation; turn.applies) {
-    shape.insert(shape.end(), {-1, turn.interleaved, turn.transposed, turn.channels});
+    shape.insert(shape.end(),
+                 {-1, turn.interleaved, turn.transposed, turn.half_width, turn.channels});
   }
   for (const Dim& dim : problem.dims) {
     shape.push_back(dim.size);

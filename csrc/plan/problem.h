@@ -69,7 +69,7 @@ struct Operand {
 
 // A rotary embedding, over channels, tokens, the heads of q and then of k, and the batch.
 struct Rotation {
-  bool applies = false, interleaved = false, transposed = false;
+  bool applies = false, interleaved = false, transposed = false, half_width = false;
   int64_t channels = 0;  // that turn
 };
 

@@ -41,7 +41,8 @@ Launch plan_rotary(const Problem& problem, const Target& target) {
 
   launch.spell("Rotary<Program, ", traits(x.dtype).device_type, ", ", traits(cos.dtype).device_type,
                ", ", traits(y.dtype).device_type, rotation.interleaved ? ", true" : ", false",
-               rotation.transposed ? ", true, " : ", false, ", width, ", ", group, ">");
+               rotation.transposed ? ", true" : ", false",
+               rotation.half_width ? ", true, " : ", false, ", width, ", ", group, ">");
   for (const Operand* operand : {&x, &y, &cos, &sin}) {
     for (const View& view : operand->views()) put_heads(launch, view);
   }

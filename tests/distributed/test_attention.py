@@ -126,7 +126,7 @@ def test_sharded_queries_are_gathered_only_for_a_causal_mask(mesh, causal):
     assert_gradients([result], [x], [expected], [whole], seeded_as=S1, all_gather=2 * causal)
 
 
-@pytest.mark.parametrize("start", [3, [[6, 0, 9], [-1, 4, 3], [1, 2, 5]]], ids=["start", "tensor"])
+@pytest.mark.parametrize("start", [3, [[6, 0, -9], [-1, 4, 3], [1, 2, 5]]], ids=["start", "tensor"])
 @pytest.mark.parametrize(
     ("of_caches", "of_entries"), [(S0, S0), (S1, S1), (S2, R)], ids=["batch", "heads", "tokens"]
 )
@@ -142,6 +142,14 @@ def test_kv_append_writes_each_shard_where_it_lies(mesh, of_caches, of_entries, 
     attention.kv_append(*wholes, start)
     assert_whole(caches[0], wholes[0])
     assert_whole(caches[1], wholes[1])
+
+
+@on_each_rank
+def test_kv_append_past_all_the_shards_fails_on_every_rank(mesh):
+    caches = [spread(x, mesh, S2) for x in torch.zeros(2, 1, 1, 7, 4)]
+    token = spread(torch.ones(1, 1, 1, 4), mesh, R)
+    with pytest.raises(IndexError, match="singe::kv_append: expected positions below"):
+        singe_ops.kv_append(*caches, token, token, spread(torch.tensor([7]), mesh, R))
 
 
 @on_each_rank

@@ -40,6 +40,7 @@ inline u32 block_index() { return emulated_block(); }
 inline void sync_block() { emulated_exchange(0, true); }
 inline void sync_warp() { emulated_exchange(0, false); }
 inline void wait_for_previous_kernel() { emulated_wait_for_previous_kernel(); }
+inline void fail_assertion(const char* condition) { emulated_fail_assertion(condition); }
 
 inline bool any_in_block(bool vote) {
   const u32* votes = emulated_exchange(vote, true);

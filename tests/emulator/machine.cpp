@@ -143,6 +143,10 @@ unsigned emulated_thread() { return machine.thread; }
 unsigned emulated_block() { return machine.block; }
 void emulated_wait_for_previous_kernel() { self().may_touch_memory = true; }
 
+void emulated_fail_assertion(const char* condition) {
+  require(false, (std::string("assertion `") + condition + "` failed").c_str());
+}
+
 const unsigned* emulated_exchange(unsigned word, bool whole_block) {
   Barrier& barrier =
       whole_block ? machine.barriers.back() : machine.barriers[machine.thread / kWarpSize];

@@ -19,6 +19,9 @@ void emulated_store_shared(unsigned offset, const void* from, unsigned bytes);
 void emulated_stage(unsigned offset, const void* global);
 void emulated_wait_for_staging();
 
+// Ends the launch with a fault.
+void emulated_fail_assertion(const char* condition);
+
 // Global memory may be touched only after this.
 void emulated_wait_for_previous_kernel();
 }

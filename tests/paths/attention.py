@@ -22,11 +22,11 @@ def softmax(rows, length, causal=False, layout=dense):
     return sampler
 
 
-def rope(size, turned, interleaved=False, layout=dense):
+def rope(size, turned, interleaved=False, layout=dense, width=None):
     def sampler(make, n):  # 5 + 2 heads, so that a thread's group of heads spans q and k
         q, k = (make((n, heads, 41 * 128 // size * 2, size), layout) for heads in (5, 2))
-        tables = [make((q.shape[2], turned)) for _ in range(2)]
-        return Sample(q, k, *tables, interleaved)
+        tables = [make((q.shape[2], width or turned)) for _ in range(2)]
+        return Sample(q, k, *tables, interleaved, rotary_dim=turned)
 
     return sampler
 
@@ -35,7 +35,7 @@ def append(size, indexed, layout=dense):
     def sampler(make, n):
         caches = [make((2 * n, 3, 9, size), layout) for _ in range(2)]
         entries = [make((2 * n, 3, 4, size), projected) for _ in range(2)]
-        return Sample(*caches, *entries, torch.tensor([8, -1, 0, 9]) if indexed else 5)
+        return Sample(*caches, *entries, torch.tensor([8, -1, 0, -9]) if indexed else 5)
 
     return sampler
 
@@ -112,10 +112,18 @@ PATHS = (
         lambda make, n: Sample(make((9 * n, 4104)), make((9 * n, 4104)), make((4104,))),
         bfloat16,
     ),
-    *paths("rotary_halves", r"Rotary<.*false, false, 8", "rope", rope(128, 128), bfloat16),
-    *paths("rotary_pairs", r"Rotary<.*true, false, 4", "rope", rope(128, 64, True, projected)),
-    *paths("rotary_odd", r"Rotary<.*false, false, 1", "rope", rope(77, 30, False, gapped)),
-    *paths("rotary_odd_pairs", r"Rotary<.*true, false, 1", "rope", rope(77, 30, True), bfloat16),
+    *paths("rotary_halves", r"Rotary<.*false, false, false, 8", "rope", rope(128, 128), bfloat16),
+    *paths(
+        "rotary_pairs", r"Rotary<.*true, false, false, 4", "rope", rope(128, 64, True, projected)
+    ),
+    *paths("rotary_odd", r"Rotary<.*false, false, false, 1", "rope", rope(77, 30, False, gapped)),
+    *paths(
+        "rotary_odd_pairs", r"Rotary<.*true, false, false, 1", "rope", rope(77, 30, True), bfloat16
+    ),
+    *paths("rotary_half_width", r"Rotary<.*true, 4", "rope", rope(128, 96, width=48)),
+    *paths(
+        "rotary_half_pairs", r"Rotary<.*true, 8", "rope", rope(128, 96, True, width=48), bfloat16
+    ),
     *paths("append_at", r"Stream<.*Output<1", "kv_append", append(128, False), bfloat16),
     *paths("append_indexed", r"Indexed<", "kv_append", append(128, True), bfloat16),
     *paths("append_odd", r"Indexed<", "kv_append", append(77, True, gapped), uint8, float32),

@@ -18,15 +18,16 @@ def rope(draw):
     key_heads = draw.call.randint(min(heads, 1), heads)
     q, k = (draw.tensor((batch, count, tokens, size)) for count in (heads, key_heads))
     table, dtype = (
-        (*draw.form.choice([(), (1,), (batch,)]), tokens, turned),
+        (*draw.form.choice([(), (1,), (batch,)]), tokens, turned // draw.form.choice([1, 2])),
         draw.other_dtype(FLOATS),
     )
     cos, sin = draw.tensor(table, dtype), draw.tensor(table, dtype)
-    return Sample(q, k, cos, sin, draw.form.chance(0.5))
+    return Sample(q, k, cos, sin, draw.form.chance(0.5), rotary_dim=turned)
 
 
 def rope_like(draw):
-    return Sample(*rope(draw).args, draw.form.chance(0.5))
+    sample = rope(draw)
+    return Sample(*sample.args, draw.form.chance(0.5), **sample.kwargs)
 
 
 def rows(draw, least_rank=1):

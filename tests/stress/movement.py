@@ -123,7 +123,7 @@ def kv_append(draw):
     if draw.form.chance(0.4):
         return Sample(*caches, *entries, draw.call.randint(0, length - tokens))
     leading = draw.form.choice([(), (1,), (batch,)])
-    places = torch.rand(*leading, length + 4, generator=draw.make.generator).argsort() - 2
+    places = torch.rand(*leading, length + 2, generator=draw.make.generator).argsort() - 2
     positions = places.to(draw.form.choice([torch.int32, torch.int64]))[..., :tokens]
     return Sample(*caches, *entries, positions)
 

@@ -17,23 +17,28 @@ def rounded(exact, dtype):
 
 
 def rope_samples(make):
-    def sample(table, *options, shape=(2, 3, 5, 8), heads=(), tables=(), dtype=None):
+    def sample(table, *options, shape=(2, 3, 5, 8), heads=(), tables=(), dtype=None, **named):
         q, k = make(shape, *heads), make((shape[0], 2, *shape[2:]), *heads)
-        return Sample(q, k, *(make(table, *tables, dtype=dtype) for _ in range(2)), *options)
+        cos, sin = (make(table, *tables, dtype=dtype) for _ in range(2))
+        return Sample(q, k, cos, sin, *options, **named)
 
     yield sample((2, 5, 8))
     yield sample((1, 5, 8), heads=[projected])
     yield sample((5, 8), True)
-    yield sample((5, 4), heads=[gapped])  # half of the channels pass through
+    yield sample((5, 4), heads=[gapped], rotary_dim=4)  # half of the channels pass through
+    yield sample((5, 4), rotary_dim=8)  # an entry for each pair
+    yield sample((2, 5, 3), True, rotary_dim=6)
     yield sample((2, 5, 6), True, heads=[stepped], tables=[transposed])
     yield sample((5, 6), shape=(1, 1, 5, 7), tables=[misaligned])  # an odd head size
     yield sample((1, 8), shape=(2, 3, 1, 8), dtype=torch.float32)  # float32 tables promote halves
     yield sample((0, 8), shape=(2, 3, 0, 8))
 
 
-def rope(q, k, cos, sin, interleaved=False, transposed=False):
+def rope(q, k, cos, sin, interleaved=False, transposed=False, rotary_dim=None):
     """Multiplies by the matrix of the rotation, built for each token."""
-    turned = cos.shape[-1]
+    turned = rotary_dim or cos.shape[-1]
+    if turned != cos.shape[-1]:
+        cos, sin = (t.repeat_interleave(2, -1) if interleaved else t.tile(2) for t in (cos, sin))
     channels = torch.arange(turned)
     firsts, seconds = channels.view(-1, 2).t() if interleaved else channels.view(2, -1)
     quarter_turn = torch.zeros(turned, turned, dtype=torch.float64)
@@ -54,12 +59,13 @@ def rope_like_samples(make):
     for layout, transposed_too in [(projected, False), (gapped, True), (projected, True)]:
         q, k = make((2, 3, 5, 8), layout), make((2, 1, 5, 8))
         yield Sample(q, k, make((5, 6)), make((5, 6)), layout is gapped, transposed_too)
+    yield Sample(q, k, make((5, 4)), make((5, 4)), True, True, rotary_dim=8)
 
 
-def rope_like(q, k, *rest):
+def rope_like(q, k, *rest, **options):
     """Its results have heads inside tokens if `q` has."""
     layout = projected if q.stride(1) < q.stride(2) else ordered()
-    return [with_strides(result, layout(result.shape)[0]) for result in rope(q, k, *rest)]
+    return [with_strides(y, layout(y.shape)[0]) for y in rope(q, k, *rest, **options)]
 
 
 def rms_norm_samples(make):
@@ -166,7 +172,7 @@ def kv_append_samples(make):
     yield sample(4, cache=[gapped], entries=[projected])  # up to the very end
     yield sample(6, tokens=1, cache=[projected], v_size=5)
     yield sample(torch.tensor([[1, 2, 3], [6, 5, 0]], dtype=torch.int32), cache=[gapped], v_size=5)
-    yield sample(torch.tensor([[-1, 7, 6], [2**32, 0, -(2**62)]]))  # only two are in range
+    yield sample(torch.tensor([[-1, -7, 6], [-(2**32), 0, -(2**62)]]))  # only two are written
     yield sample(torch.tensor([[4]]), tokens=1, cache=[stepped])
     yield sample(0, dtype=torch.bool)
     yield sample(7, tokens=0)
@@ -179,7 +185,7 @@ def kv_append(k_cache, v_cache, k, v, start):
         target, source = bytes_of(cache), bytes_of(entries.to(cache.dtype))
         for sequence, places in enumerate(positions.expand(batch, tokens).tolist()):
             for token, place in enumerate(places):
-                if 0 <= place < cache.shape[2]:
+                if place >= 0:
                     target[sequence, :, place] = source[sequence, :, token]
 
 

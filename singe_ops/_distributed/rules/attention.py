@@ -55,12 +55,15 @@ def _kv_append(call: Call, results: Sequence[Tensor]) -> Signature:
     def localize(local: Call, cuts: Mapping[Label, Cuts]) -> Call:
         if _TOKENS not in cuts:
             return local
-        # The op drops the tokens that fall outside this rank's part of the caches.
         arguments, keys = dict(local.arguments), local["k"]
         if "start" in arguments:
             steps = torch.arange(keys.shape[_TOKENS], device=keys.device)
             arguments["positions"] = steps + arguments.pop("start")
-        arguments["positions"] = arguments["positions"] - cuts[_TOKENS].own(capacity).start
+        # Other ranks' tokens are skipped. One that is past all the ranks' parts still fails.
+        positions, own = arguments["positions"], cuts[_TOKENS].own(capacity)
+        end = own.start + own.length
+        is_foreign = (positions < own.start) | ((end <= positions) & (positions < capacity))
+        arguments["positions"] = torch.where(is_foreign, -1, positions - own.start)
         return Call(ops.kv_append.Tensor, arguments)
 
     conditions = {_TOKENS: none_empty if fits_positions and capacity == v_capacity else never}
