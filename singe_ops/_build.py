@@ -23,6 +23,7 @@ STAMP = (
     f"CUDA {torch.version.cuda}, debug {torch.version.debug}\n"
 )
 
+_WITHOUT_TORCH = ("support", "program", "plan", "runtime")
 _OLDEST_GCC = 12
 _INSTALL_GCC = f"sudo apt install g++-{_OLDEST_GCC} && export CXX=g++-{_OLDEST_GCC}"
 
@@ -128,13 +129,13 @@ def _ninja_file(sources: Path) -> str:
         f"libraries = {shlex.join(libraries).replace('$', '$$')}",
         _RULES,
         # torch's headers take most of the time of any file that includes them, so parse them once.
-        f"build torch.h.gch: compile {_escaped(sources / 'ops' / 'torch.h')}",
+        f"build torch.h.gch: compile {_escaped(sources / 'tensor' / 'torch.h')}",
         "  extra = -x c++-header",
     ]
     objects = []
     for source in sorted(sources.glob("*/*.cpp")):
         objects.append(f"{source.parent.name}/{source.stem}.o")
-        uses_torch = source.parent.name == "ops"
+        uses_torch = source.parent.name not in _WITHOUT_TORCH
         lines.append(f"build {objects[-1]}: compile {_escaped(source)}")
         if uses_torch:
             lines[-1] += " | torch.h.gch"

@@ -53,7 +53,7 @@ def _load_stamped(library: Path, sources_stamp: str = "") -> None:
 def _sources_of(package: Path) -> Path | None:
     """A wheel has them in the package, and a checkout beside it."""
     places = (package / "csrc", package.parent / "csrc")
-    return next((sources for sources in places if (sources / "ops" / "torch.h").exists()), None)
+    return next((sources for sources in places if (sources / "tensor" / "torch.h").exists()), None)
 
 
 def _load_from_cache(sources: Path) -> Path:

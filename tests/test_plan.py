@@ -182,15 +182,15 @@ def test_the_large_workloads_keep_their_kernels():
         "\n".join(lines),
         """\
 concat.kv_append
-  stream: Stream<Program, kEven, 1, 2, List<Input<0, Spliced<u128, 2, 0, 2, 2, false>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
+  stream: Stream<Program, kEven, 1, 2, List<Input<0, Concatenated<u128, 2, 0, 2, 2, false>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
 concat.last_dim
-  stream: Stream<Program, kEven, 1, 2, List<Input<0, Spliced<u128, 2, 0, 2, 2, false>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
+  stream: Stream<Program, kEven, 1, 2, List<Input<0, Concatenated<u128, 2, 0, 2, 2, false>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
 concat.mla_heads
-  stream: Stream<Program, kEven, 1, 2, List<Input<0, Spliced<u128, 3, 0, 2, 2, false>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
+  stream: Stream<Program, kEven, 1, 2, List<Input<0, Concatenated<u128, 3, 0, 2, 2, false>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
 concat.odd_widths
-  stream: Stream<Program, kRagged, 8, 2, List<Input<0, Spliced<u16, 2, 0, 4, 4, false>, kWindow, 8>>, List<Output<0, Strided<u16, 1>, kAligned>>>
+  stream: Stream<Program, kRagged, 8, 2, List<Input<0, Concatenated<u16, 2, 0, 4, 4, false>, kWindow, 8>>, List<Output<0, Strided<u16, 1>, kAligned>>>
 concat.200_inputs
-  stream: Stream<Program, kEven, 1, 2, List<Input<0, Spliced<u128, 2, 0, 256, 1, true>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
+  stream: Stream<Program, kEven, 1, 2, List<Input<0, Concatenated<u128, 2, 0, 256, 1, true>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
 repeat_kv.prefill
   stream: Stream<Program, kEven, 1, 1, List<Input<0, Strided<u128, 5>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
 repeat_kv.cache
@@ -250,7 +250,7 @@ argmax.logits
 logsumexp.logits
   reduce: Reduce<Program, LogSumExp<f32>, kReduced, kEven, 8, 1, 4, false, 1, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>>, Output<0, Strided<bf16, 1>, kAligned>>
 rope.prefill
-  rotary: Rotary<Program, bf16, bf16, bf16, false, false, 8, 2>
+  rotary: Rotary<Program, bf16, bf16, bf16, false, false, false, 8, 2>
 rms_norm.prefill
   row: Row<Program, kReduced, 8, 2, 1, 0, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>, Immediate<1, i64>, Immediate<2, f64>, Input<3, Matrix<bf16, 1, 1>, kAligned, 8>, Immediate<4, f64>>, List<Output<0, Matrix<bf16, 1, 1>, kAligned>>>
 masked_softmax.causal

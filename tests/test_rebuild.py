@@ -35,9 +35,9 @@ def package(tmp_path, monkeypatch):
     """An installed package with sources and no library."""
     monkeypatch.setenv("SINGE_CACHE_DIR", str(tmp_path / "cache"))
     package = tmp_path / "a folder" / "singe_ops"
-    for folder in ("ops", "runtime"):
+    for folder in ("tensor", "runtime"):
         (package / "csrc" / folder).mkdir(parents=True)
-    (package / "csrc/ops/torch.h").touch()
+    (package / "csrc/tensor/torch.h").touch()
     write_source(package, "return 42;")
     return package
 
@@ -79,7 +79,7 @@ def in_new_process(package):
 
 
 @pytest.mark.parametrize(
-    "change", [lambda sources: (sources / "ops/torch.h~").touch(), shutil.rmtree]
+    "change", [lambda sources: (sources / "tensor/torch.h~").touch(), shutil.rmtree]
 )
 def test_a_library_that_fits_is_used(change, package, libraries):
     install_library(package)

@@ -1,4 +1,4 @@
-// Everything that only a GPU can do. The test emulator replaces this one header with a host twin.
+// Everything that only a GPU can do. The test emulator replaces this one header with its own.
 #pragma once
 
 #include "base.cuh"

@@ -20,8 +20,8 @@ enum Access {
 
 // How rows divide into packs.
 enum Walk {
-  kEven,     // no pack breaks
-  kRagged,   // packs start at multiples of the width, and some break
+  kEven,     // there are no boundary packs
+  kRagged,   // packs start at multiples of the width, and some cross a boundary
   kShifted,  // each output row starts its packs where its address is aligned
   kStriped,  // a few packs of every row come before the next few of any
 };
@@ -41,9 +41,9 @@ struct Input {
 
   Layout layout;
 
-  // Starts reading `count` elements at `index`, which may be none. If `kMayBreak`, they may not all
-  // lie in one run of the layout; it then reads nothing and returns false.
-  template <bool kMayBreak, class At>
+  // Starts reading `count` elements at `index`, which may be none. If `kHasBoundaries`, they may
+  // not all lie in one run of the layout; it then reads nothing and returns false.
+  template <bool kHasBoundaries, class At>
   SINGE_FN bool fetch(At index, u32 count, Fetched& fetched) const {
     auto& held = fetched.held;
     if constexpr (kAccess == kScattered) {
@@ -63,7 +63,7 @@ struct Input {
     } else {
       const Place<T> place = layout.locate(index);
       if (count == 0) return true;
-      if (kMayBreak && place.run < count) return false;
+      if (kHasBoundaries && place.run < count) return false;
       if constexpr (Layout::kHasHoles) {
         if (!place.address) {
           held = {Pack<T, kWidth>::of(Splat<T>{layout.fill()}).words};
@@ -75,15 +75,15 @@ struct Input {
                                                                 : Caching::kPlain;
       if constexpr (kWhole) held.words = load_global<sizeof held, kCaching>(place.address);
       if constexpr (kAccess == kWindow)
-        return held.fetch(place.address, count, place.end) || !kMayBreak;
+        return held.fetch(place.address, count, place.end) || !kHasBoundaries;
       if constexpr (kAccess == kBroadcast) held.value = load(place.address);
     }
     return true;
   }
 
-  template <bool kMayBreak = false>
+  template <bool kHasBoundaries = false>
   SINGE_FN auto resolve(const Fetched& fetched) const {
-    if constexpr (kAccess == kWindow && kMayBreak) {
+    if constexpr (kAccess == kWindow && kHasBoundaries) {
       return fetched.held.shifted();
     } else if constexpr (kAccess == kWindow) {
       return fetched.held.resolve();
@@ -102,11 +102,11 @@ struct Immediate {
 
   u128 bits;
 
-  template <bool kMayBreak, class At>
+  template <bool kHasBoundaries, class At>
   SINGE_FN bool fetch(At, u32, Fetched&) const {
     return true;
   }
-  template <bool kMayBreak = false>
+  template <bool kHasBoundaries = false>
   SINGE_FN Splat<T> resolve(const Fetched&) const {
     return {element(0)};
   }

@@ -57,7 +57,7 @@ struct Reduce<Program, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit,
     u32 count;
   };
 
-  struct Seat {
+  struct ThreadCoordinates {
     u32 near, kept, far;
     u32 reduced;   // the reduced lane, near and far together
     bool present;  // the lanes need not fill the block
@@ -67,35 +67,35 @@ struct Reduce<Program, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit,
   Rendezvous rendezvous;
 
   SINGE_FN void run() const {
-    const Seat seat = find_seat();
+    const ThreadCoordinates at = find_coordinates();
     u32 split = block_index();
     const u32 group = kSplit ? groups.take(split) : split;
     Span kept[kOwned];
 #pragma unroll
     for (int o = 0; o < kOwned; ++o) {
-      const Index slot = (Index(group) * kOwned + o) * kept_lanes.divisor + seat.kept;
-      kept[o] = span_of<kAlong == kKept>(slot, seat.present && slot < kept_slots);
+      const Index slot = (Index(group) * kOwned + o) * kept_lanes.divisor + at.kept;
+      kept[o] = span_of<kAlong == kKept>(slot, at.present && slot < kept_slots);
     }
 
     wait_for_previous_kernel();
     const u64 peeked = kSplit ? rendezvous.peek(group) : 0;
-    States states = accumulate(kept, seat, kSplit ? split : 0);
+    States states = accumulate(kept, at, kSplit ? split : 0);
     // A loop, so that the code of `merge_lanes` is compiled once.
 #pragma unroll 1
     for (bool has_all = !kSplit;; has_all = true) {
-      merge_lanes(states, seat);
+      merge_lanes(states, at);
       if (has_all) break;
-      if (seat.reduced == 0) publish(states, partials(group, split, seat));
+      if (at.reduced == 0) publish(states, partials(group, split, at));
       if (!rendezvous.arrive(group, peeked, splits)) return;
-      states = collect(group, seat);
+      states = collect(group, at);
     }
-    if (seat.reduced == 0) finish(states, kept);
+    if (at.reduced == 0) finish(states, kept);
   }
 
  private:
   SINGE_FN u32 reduced_lanes() const { return near_lanes.divisor * far_lanes; }
 
-  SINGE_FN Seat find_seat() const {
+  SINGE_FN ThreadCoordinates find_coordinates() const {
     u32 far = thread_index();
     const u32 near = near_lanes.take(far);
     const u32 kept = kept_lanes.take(far);
@@ -127,12 +127,13 @@ struct Reduce<Program, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit,
     return states;
   }
 
-  SINGE_FN States accumulate(const Span (&kept)[kOwned], const Seat& seat, u32 split) const {
+  SINGE_FN States accumulate(const Span (&kept)[kOwned], const ThreadCoordinates& at,
+                             u32 split) const {
     States states = fresh_states();
     const Index begin = split * slots_per_split;
     const Index end = smaller(begin + slots_per_split, reduced_slots);
 #pragma unroll 1
-    for (Index slot = begin + seat.reduced; slot < end; slot += kUnroll * reduced_lanes()) {
+    for (Index slot = begin + at.reduced; slot < end; slot += kUnroll * reduced_lanes()) {
       Span reduced[kUnroll];
       Fetched fetched[kOwned][kUnroll] = {};
 #pragma unroll
@@ -188,7 +189,7 @@ struct Reduce<Program, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit,
   }
 
   // Leaves the states of all reduced lanes in lane 0.
-  SINGE_FN void merge_lanes(States& states, const Seat& seat) const {
+  SINGE_FN void merge_lanes(States& states, const ThreadCoordinates& at) const {
 #pragma unroll 1
     for (u32 mask = near_lanes.divisor / 2; mask > 0; mask /= 2) {
 #pragma unroll
@@ -200,12 +201,12 @@ struct Reduce<Program, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit,
 #pragma unroll 1
     for (u32 lanes = far_lanes; lanes > 1;) {
       const u32 staying = (lanes + 1) / 2;
-      if (seat.far >= staying && seat.far < lanes) {
+      if (at.far >= staying && at.far < lanes) {
 #pragma unroll
         for (int s = 0; s < kStates; ++s) write_shared(cell(s, thread_index()), states[s]);
       }
       sync_block();
-      if (seat.far + staying < lanes) {
+      if (at.far + staying < lanes) {
 #pragma unroll
         for (int s = 0; s < kStates; ++s) {
           const State other = read_shared<State>(cell(s, thread_index() + staying * far_step));
@@ -217,9 +218,9 @@ struct Reduce<Program, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit,
   }
 
   // The partial states follow the counters, as [group][split][state][kept lane].
-  SINGE_FN State* partials(u32 group, u32 split, const Seat& seat) const {
+  SINGE_FN State* partials(u32 group, u32 split, const ThreadCoordinates& at) const {
     State* first = reinterpret_cast<State*>(rendezvous.workspace + (groups.divisor + 1) / 2 * 2);
-    return first + (group * splits + split) * kStates * kept_lanes.divisor + seat.kept;
+    return first + (group * splits + split) * kStates * kept_lanes.divisor + at.kept;
   }
 
   SINGE_FN void publish(const States& states, State* to) const {
@@ -227,11 +228,11 @@ struct Reduce<Program, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit,
     for (int s = 0; s < kStates; ++s) store(to + s * kept_lanes.divisor, states[s]);
   }
 
-  SINGE_FN States collect(u32 group, const Seat& seat) const {
+  SINGE_FN States collect(u32 group, const ThreadCoordinates& at) const {
     States states = fresh_states();
 #pragma unroll(kStates > 2 ? 2 : 4)
-    for (u32 split = seat.reduced; seat.present && split < splits; split += reduced_lanes()) {
-      const State* from = partials(group, split, seat);
+    for (u32 split = at.reduced; at.present && split < splits; split += reduced_lanes()) {
+      const State* from = partials(group, split, at);
 #pragma unroll
       for (int s = 0; s < kStates; ++s) {
         states.lane[s] = combiner.merge(states[s], load(from + s * kept_lanes.divisor));

@@ -4,20 +4,20 @@
 // Where an operand's rows lie side by side in memory, so do the threads that hold them. If the
 // outputs' rows do, packs run across rows as well, with one element of each.
 //
-// It can also sum a value over all rows, as the gradient of a weight needs. A team then takes many
-// rows in turn, and leaves its own sums for a reduction to finish.
+// It can also sum a value over all rows, as the gradient of a weight needs. A row group then takes
+// many rows in turn, and leaves its own sums for a reduction to finish.
 #pragma once
 
 #include "matrix.cuh"
 #include "operand.cuh"
-#include "team.cuh"
+#include "row_group.cuh"
 
 namespace singe {
 
 struct alignas(8) RowShape {
   Index rows, slots_per_row;  // the one on the packed side counts packs
   u32 lane_bits;              // log2 of the threads that share a row
-  u32 teams;                  // that take the rows in turn, if an output is summed
+  u32 groups;                 // that take the rows in turn, if an output is summed
 };
 
 template <int kSlot, class Sum>
@@ -26,7 +26,7 @@ struct Summed {
   template <int kLanes>
   struct Result : Lanes<T, kLanes> {};
 
-  T* data;  // a dense row for each team
+  T* data;  // a dense row for each group
 };
 
 template <class Out>
@@ -39,19 +39,19 @@ constexpr u32 kSlotBit = 0;
 template <int kSlot, class Layout, Access kAccess, int kWidth>
 constexpr u32 kSlotBit<Input<kSlot, Layout, kAccess, kWidth>> = kSlot < 31 ? 1u << kSlot % 31 : 0;
 
-// `kSteady` has the bit of each input that stands still along a row. Those are loaded once, and
-// then the compiler also computes once what depends on them alone.
-template <class Program, Along kAlong, int kWidth, int kUnroll, int kSpacing, u32 kSteady,
+// `kRowInvariant` has the bit of each input that stands still along a row. Those are loaded once,
+// and then the compiler also computes once what depends on them alone.
+template <class Program, Along kAlong, int kWidth, int kUnroll, int kSpacing, u32 kRowInvariant,
           class Inputs, class Outputs>
 struct Row;
 
-template <class Program, Along kAlong, int kWidth, int kUnroll, int kSpacing, u32 kSteady,
+template <class Program, Along kAlong, int kWidth, int kUnroll, int kSpacing, u32 kRowInvariant,
           class... In, class... Out>
-struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kSteady, List<In...>, List<Out...>>
+struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kRowInvariant, List<In...>, List<Out...>>
     : RowShape, In..., Out... {
   static constexpr int kLanes = kWidth * kUnroll;
 
-  using RowTeam = Team<kWidth, kUnroll, kAlong == kKept ? kWidth : 1, kSpacing>;
+  using Group = RowGroup<kWidth, kUnroll, kAlong == kKept ? kWidth : 1, kSpacing>;
   struct Fetched : In::Fetched... {};
   struct Held {
     Fetched packs[kUnroll];
@@ -59,25 +59,25 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kSteady, List<In...>, Lis
   struct Written : Out::template Result<kLanes>... {};
 
   SINGE_FN void run() const {
-    const Index team = Index(block_index()) * (kThreads >> lane_bits) +
-                       (thread_index() / kSpacing >> lane_bits) * kSpacing +
-                       thread_index() % kSpacing;
+    const Index group = Index(block_index()) * (kThreads >> lane_bits) +
+                        (thread_index() / kSpacing >> lane_bits) * kSpacing +
+                        thread_index() % kSpacing;
     Written sums = {};
     wait_for_previous_kernel();
     if constexpr ((kIsSummed<Out> || ...)) {
-      Index row = team < teams ? team : rows;
+      Index row = group < groups ? group : rows;
       Held next = fetch(row);
       u32 first_cell = 0;
 #pragma unroll 1
-      for (Index done = 0; done < rows; done += teams, row += teams) {
+      for (Index done = 0; done < rows; done += groups, row += groups) {
         const Held held = next;
-        next = fetch(row + teams);
+        next = fetch(row + groups);
         process(row, held, first_cell, sums);
-        first_cell ^= Program::kRowSteps * RowTeam::kCellsPerRow;
+        first_cell ^= Program::kRowSteps * Group::kCellsPerRow;
       }
-      if (team < teams) (write_sums<Out>(team, sums), ...);
+      if (group < groups) (write_sums<Out>(group, sums), ...);
     } else {
-      process(team, fetch(team), 0, sums);
+      process(group, fetch(group), 0, sums);
     }
   }
 
@@ -95,7 +95,7 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kSteady, List<In...>, Lis
   // Which of a thread's packs of an input stands for pack `u`.
   template <class One>
   static SINGE_FN int source_of(int u) {
-    return kSteady & kSlotBit<One> ? 0 : u;
+    return kRowInvariant & kSlotBit<One> ? 0 : u;
   }
 
   SINGE_FN Held fetch(Index row) const {
@@ -110,15 +110,15 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kSteady, List<In...>, Lis
   }
 
   SINGE_FN void process(Index row, const Held& held, u32 first_cell, Written& sums) const {
-    RowTeam team = {u32(kSpacing) << lane_bits, first_cell};
+    Group group = {u32(kSpacing) << lane_bits, first_cell};
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) team.holds[u] = holds(row, u);
+    for (int u = 0; u < kUnroll; ++u) group.holds[u] = holds(row, u);
     Written written;
-    Program::run(team, lanes_of<In>(held.packs)...,
+    Program::run(group, lanes_of<In>(held.packs)...,
                  static_cast<typename Out::template Result<kLanes>&>(written).lane...);
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      if (team.holds[u]) (keep<Out>(row, u, written, sums), ...);
+      if (group.holds[u]) (keep<Out>(row, u, written, sums), ...);
     }
   }
 
@@ -146,14 +146,14 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kSteady, List<In...>, Lis
   }
 
   template <class One>
-  SINGE_FN void write_sums(Index team, const typename One::template Result<kLanes>& sums) const {
+  SINGE_FN void write_sums(Index group, const typename One::template Result<kLanes>& sums) const {
     if constexpr (kIsSummed<One>) {
       using T = typename One::T;
       constexpr int kPart = kWidth * sizeof(T) > 16 ? 16 / sizeof(T) : kWidth;
 #pragma unroll
       for (int first = 0; first < kLanes; first += kPart) {
         const Index slot = slot_of(first / kWidth);
-        T* to = One::data + (team * slots_per_row + slot) * kWidth + first % kWidth;
+        T* to = One::data + (group * slots_per_row + slot) * kWidth + first % kWidth;
         if (slot < slots_per_row) store_global(to, Pack<T, kPart>::of(&sums.lane[first]).words);
       }
     }

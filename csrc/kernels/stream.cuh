@@ -1,19 +1,19 @@
 // The streaming strategy: walks the output in memory order, one aligned pack a thread.
 //
-// Each input finds its own elements, so it may be broadcast, misaligned, padded or spliced. A pack
-// that crosses the end of a row of any operand is "broken". Its warp mends it with a lane for each
-// element, which keeps odd widths off the path of the whole packs.
+// Each input finds its own elements, so it may be broadcast, misaligned, padded or concatenated. A
+// boundary pack is one that crosses the end of a row of any operand. Its warp takes it in a scalar
+// tail, with a lane for each element.
 #pragma once
 
-#include "folded.cuh"
+#include "concatenated.cuh"
 #include "operand.cuh"
+#include "pad_gradient.cuh"
 #include "padded.cuh"
-#include "spliced.cuh"
 
 namespace singe {
 
 struct alignas(8) StreamShape {
-  Index slots;  // packs, whole or broken
+  Index slots;  // packs, boundary packs included
   Index row_length;
   Divider<Index> slots_per_row;
   // Chunks of blocks take turns among this many distant parts of the output, which read the same
@@ -28,7 +28,7 @@ struct Stream;
 template <class Program, Walk kWalk, int kWidth, int kUnroll, class... In, class... Out>
 struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>>
     : StreamShape, In..., Out... {
-  static constexpr bool kMayBreak = kWalk != kEven;
+  static constexpr bool kHasBoundaries = kWalk != kEven;
 
   struct Fetched : In::Fetched... {};
 
@@ -43,13 +43,13 @@ struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>>
     for (int u = 0; u < kUnroll; ++u) {
       const Index slot = first_slot + u * kThreads;
       whole[u] = slot < slots && covers(slot, 0, kWidth, index[u]) &&
-                 (true & ... & In::template fetch<kMayBreak>(index[u], kWidth, fetched[u]));
+                 (true & ... & In::template fetch<kHasBoundaries>(index[u], kWidth, fetched[u]));
     }
-    // Mending before the whole packs are awaited overlaps the two latencies.
-    if constexpr (kMayBreak) mend(first_slot, whole);
+    // Running the tail before the whole packs are awaited overlaps the two latencies.
+    if constexpr (kHasBoundaries) scalar_tail(first_slot, whole);
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      if (whole[u]) emit<kWidth>(index[u], In::template resolve<kMayBreak>(fetched[u])...);
+      if (whole[u]) emit<kWidth>(index[u], In::template resolve<kHasBoundaries>(fetched[u])...);
     }
   }
 
@@ -74,7 +74,7 @@ struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>>
     }
     index = row_start + column;
     // A column before the row has wrapped around, and fails the first test.
-    return !kMayBreak || (column < row_length && row_length - column >= count);
+    return !kHasBoundaries || (column < row_length && row_length - column >= count);
   }
 
   template <int kLanes, class... Values>
@@ -83,17 +83,17 @@ struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>>
     (Out::write(index, results.template of<Out>()), ...);
   }
 
-  SINGE_FN void mend(Index first_slot, const bool (&whole)[kUnroll]) const {
+  SINGE_FN void scalar_tail(Index first_slot, const bool (&whole)[kUnroll]) const {
     const u32 lane = thread_index() % kWarpSize;
     const u32 list = (thread_index() - lane) * kUnroll;
     u32 listed = 0;
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
       const Index slot = first_slot + u * kThreads;
-      const bool broken = !whole[u] && slot < slots;
-      const u32 votes = ballot(broken);
+      const bool is_boundary = !whole[u] && slot < slots;
+      const u32 votes = ballot(is_boundary);
       const u32 place = list + listed + count_bits(votes & ((1u << lane) - 1));
-      if (broken) write_shared(place * sizeof(Index), slot);
+      if (is_boundary) write_shared(place * sizeof(Index), slot);
       listed += count_bits(votes);
     }
     sync_warp();

@@ -1,6 +1,6 @@
-#include "ops/backend.h"
-#include "ops/dtypes.h"
+#include "backend/backend.h"
 #include "ops/formulas.h"
+#include "tensor/dtypes.h"
 
 namespace singe {
 namespace {
@@ -60,12 +60,13 @@ struct Joined {
   }
 };
 
-// The copy of all inputs of one dtype. Where others lie between them, the output is spliced too.
+// The copy of all inputs of one dtype. Where others lie between them, the output is concatenated
+// too.
 Problem describe(const Joined& joined, ScalarType type, const Tensor& out) {
   const Program& program = copy_program(type, out.scalar_type());
   const int rank = out.dim(), dim = rank - 1 - joined.dim;
   Problem problem = problem_over(program, out.sizes());
-  Operand& source = problem.operands.emplace_back(program.inputs[0].dtype, Layout::kSpliced);
+  Operand& source = problem.operands.emplace_back(program.inputs[0].dtype, Layout::kConcatenated);
   Operand& target = problem.operands.emplace_back(operand_of(out, program.outputs[0].dtype, rank));
   source.pieces.reserve(joined.inputs.size());
 
@@ -81,12 +82,12 @@ Problem describe(const Joined& joined, ScalarType type, const Tensor& out) {
     }
     start += extent;
   }
-  problem.dims[dim] = {total, source.pieces.size() > 1 ? Role::kSpliced : Role::kPlain};
+  problem.dims[dim] = {total, source.pieces.size() > 1 ? Role::kConcatenated : Role::kPlain};
 
   if (starts.back() + source.pieces.back().extent - starts[0] == total) {
     target.view.address += starts[0] * step;
   } else {
-    target.layout = Layout::kSpliced;
+    target.layout = Layout::kConcatenated;
     for (size_t p = 0; p < starts.size(); ++p) {
       View& piece = target.pieces.emplace_back(target.view);
       piece.address += starts[p] * step;

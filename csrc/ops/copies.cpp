@@ -1,8 +1,8 @@
 // The ops that copy one view of a tensor.
-#include "ops/application.h"
-#include "ops/backend.h"
-#include "ops/dtypes.h"
+#include "apply/application.h"
+#include "backend/backend.h"
 #include "ops/formulas.h"
+#include "tensor/dtypes.h"
 
 namespace singe {
 namespace {

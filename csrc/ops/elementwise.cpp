@@ -1,7 +1,7 @@
 // The elementwise ops: each applies one function of program/functions.h.
-#include "ops/dtypes.h"
-#include "ops/recipe.h"
+#include "apply/operand_list.h"
 #include "program/functions.h"
+#include "tensor/dtypes.h"
 
 namespace singe {
 namespace {

@@ -1,7 +1,7 @@
 // What the derivatives of several ops have in common.
 #pragma once
 
-#include "ops/definition.h"
+#include "dispatch/definition.h"
 
 namespace singe {
 

@@ -1,7 +1,7 @@
 // The ops that run a program given as text: under `singe_ops.fuse`, and under every derivative.
-#include "ops/application.h"
-#include "ops/dtypes.h"
+#include "apply/application.h"
 #include "program/parser.h"
+#include "tensor/dtypes.h"
 
 namespace singe {
 namespace {

@@ -1,8 +1,8 @@
-#include "ops/backend.h"
-#include "ops/definition.h"
-#include "ops/dtypes.h"
+#include "backend/backend.h"
+#include "dispatch/definition.h"
 #include "program/builder.h"
 #include "support/memo.h"
+#include "tensor/dtypes.h"
 
 namespace singe {
 namespace {

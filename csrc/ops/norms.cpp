@@ -1,8 +1,8 @@
 // The ops that reduce each row and then use the result. They are programs like any other, so their
 // derivatives and their definitions in ATen come for free.
-#include "ops/dtypes.h"
-#include "ops/recipe.h"
+#include "apply/operand_list.h"
 #include "program/algebra.h"
+#include "tensor/dtypes.h"
 
 namespace singe {
 namespace {
@@ -54,40 +54,40 @@ void require_floats(const Tensor& tensor, const char* argument) {
 }
 
 // `options` is `weight, eps, weight_offset`.
-void add_norm_operands(Recipe& recipe, const Tensor& x, Arguments options) {
+void add_norm_operands(OperandList& list, const Tensor& x, Arguments options) {
   require_floats(x, "x");
   SINGE_REQUIRE(x.dim() > 0, "expected x to have a last dim, but it is 0-d");
-  recipe.add_number(x.sym_size(-1));
-  recipe.add(options[1]);
+  list.add_number(x.sym_size(-1));
+  list.add(options[1]);
   if (options[0].isNone()) return;
   const Tensor& weight = options[0].toTensor();
   require_floats(weight, "weight");
   require_sizes(weight, {x.sym_size(-1)}, "weight");
-  recipe.add(options[0]);
-  recipe.add(options[2]);
+  list.add(options[0]);
+  list.add(options[2]);
 }
 
-Application rms_norm(Arguments arguments, Recipe& recipe) {
-  recipe.add(arguments[0]);
-  add_norm_operands(recipe, arguments[0].toTensor(), arguments.slice(1));
-  return recipe.applying(build_rms_norm);
+Application rms_norm(Arguments arguments, OperandList& list) {
+  list.add(arguments[0]);
+  add_norm_operands(list, arguments[0].toTensor(), arguments.slice(1));
+  return list.applying(build_rms_norm);
 }
 
-Application add_rms_norm(Arguments arguments, Recipe& recipe) {
+Application add_rms_norm(Arguments arguments, OperandList& list) {
   const Tensor &x = arguments[0].toTensor(), &residual = arguments[1].toTensor();
   require_floats(residual, "residual");
   require_sizes(residual, x.sym_sizes(), "residual");
-  recipe.add(arguments[0]);
-  recipe.add(arguments[1]);
-  add_norm_operands(recipe, x, arguments.slice(2));
-  return recipe.applying(build_add_rms_norm);
+  list.add(arguments[0]);
+  list.add(arguments[1]);
+  add_norm_operands(list, x, arguments.slice(2));
+  return list.applying(build_add_rms_norm);
 }
 
-Application masked_softmax(Arguments arguments, Recipe& recipe) {
+Application masked_softmax(Arguments arguments, OperandList& list) {
   const Tensor& x = arguments[0].toTensor();
   require_floats(x, "x");
-  recipe.add(arguments[0]);
-  recipe.add(arguments[2]);
+  list.add(arguments[0]);
+  list.add(arguments[2]);
   TensorRefs tensors = {&x};
   if (!arguments[1].isNone()) {
     const Tensor& mask = *tensors.emplace_back(&arguments[1].toTensor());
@@ -95,35 +95,35 @@ Application masked_softmax(Arguments arguments, Recipe& recipe) {
     SINGE_REQUIRE(is_in(dtype, kBool | kFloat) || dtype == DType::U8,
                   "expected a mask of bool, uint8 or floats, but got ",
                   name_of(mask.scalar_type()));
-    recipe.add(arguments[1]);
+    list.add(arguments[1]);
   }
   if (arguments[3].toBool()) {
     const Sizes sizes = broadcast_sizes(tensors);
     SINGE_REQUIRE(sizes.size() >= 2,
                   "expected x of shape [..., queries, keys] for causal, but got ", x.sym_sizes());
-    recipe.add_position(-1);
-    recipe.add_position(-2);
-    recipe.add_number(sizes.back() - sizes[sizes.size() - 2]);
+    list.add_position(-1);
+    list.add_position(-2);
+    list.add_number(sizes.back() - sizes[sizes.size() - 2]);
   }
-  constexpr Recipe::Build kBuilds[2][2] = {
+  constexpr OperandList::Build kBuilds[2][2] = {
       {build_softmax<false, false>, build_softmax<false, true>},
       {build_softmax<true, false>, build_softmax<true, true>}};
-  return recipe.applying(kBuilds[!arguments[1].isNone()][arguments[3].toBool()]);
+  return list.applying(kBuilds[!arguments[1].isNone()][arguments[3].toBool()]);
 }
 
-template <Application (*kPrepare)(Arguments, Recipe&)>
+template <Application (*kPrepare)(Arguments, OperandList&)>
 Definition definition_of(const char* name, std::string parameters, const char* returns = "Tensor") {
   return {name,
           "",
           std::move(parameters),
           returns,
           [](Call& call) {
-            Recipe recipe;
-            run(call, kPrepare(call.arguments, recipe));
+            OperandList list;
+            run(call, kPrepare(call.arguments, list));
           },
           [](Arguments arguments, const TensorFlags& wanted) {
-            Recipe recipe;
-            return derive(kPrepare(arguments, recipe), wanted);
+            OperandList list;
+            return derive(kPrepare(arguments, list), wanted);
           }};
 }
 

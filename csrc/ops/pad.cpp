@@ -1,7 +1,7 @@
 // `pad`, and its transpose for the modes that copy an element to several places.
-#include "ops/backend.h"
-#include "ops/dtypes.h"
+#include "backend/backend.h"
 #include "ops/formulas.h"
+#include "tensor/dtypes.h"
 
 namespace singe {
 namespace {
@@ -155,20 +155,22 @@ void pad_backward(Call& call) {
   }
   const Tensor out = call.result(dense_shape(sizes), gradient.scalar_type(),
                                  common_device({&gradient}), {{&gradient}});
-  const auto fold_portably = [&] {
+  const auto sum_portably = [&] {
     Tensor result = gradient.to(scalar_type_of(computed(dtype)));
     for (int d = 0; d < padding.dims(); ++d) {
-      Sizes folded(result.sym_sizes());
-      const SymInt& size = folded[out.dim() - 1 - d] = out.sym_size(-1 - d);
-      result = result.new_zeros_symint(folded).index_add(
+      Sizes unpadded(result.sym_sizes());
+      const SymInt& size = unpadded[out.dim() - 1 - d] = out.sym_size(-1 - d);
+      result = result.new_zeros_symint(unpadded).index_add(
           -1 - d, padding.sources(d, size, out.device()), result);
     }
     return result;
   };
   produce(
       out,
-      [&] { return describe(padding, Layout::kFolded, conversion(dtype, dtype), gradient, out); },
-      fold_portably);
+      [&] {
+        return describe(padding, Layout::kPadGradient, conversion(dtype, dtype), gradient, out);
+      },
+      sum_portably);
 }
 
 Derivative derive_pad(Arguments arguments, const TensorFlags&) {
@@ -186,8 +188,8 @@ Derivative derive_pad(Arguments arguments, const TensorFlags&) {
         const bool crops_first =
             padding.border == Border::kCircular && !same_sizes(grown, padding.amounts);
         const c10::SymIntArrayRef amounts = crops_first ? grown : padding.amounts;
-        const Tensor folded = call_op("_pad_backward", {gradient, amounts, mode})[0];
-        return crops_first ? pad_with_zeros(folded, uncropped) : folded;
+        const Tensor summed = call_op("_pad_backward", {gradient, amounts, mode})[0];
+        return crops_first ? pad_with_zeros(summed, uncropped) : summed;
       });
 }
 

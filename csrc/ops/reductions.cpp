@@ -1,9 +1,9 @@
 // The reductions: each applies one row of program/functions.cpp.
-#include "ops/application.h"
-#include "ops/dtypes.h"
+#include "apply/application.h"
 #include "program/derivative.h"
 #include "program/functions.h"
 #include "support/memo.h"
+#include "tensor/dtypes.h"
 
 namespace singe {
 namespace {

@@ -1,9 +1,9 @@
 #include "ops/rope.h"
 
-#include "ops/backend.h"
-#include "ops/dtypes.h"
+#include "backend/backend.h"
 #include "program/builder.h"
 #include "support/memo.h"
+#include "tensor/dtypes.h"
 
 namespace singe {
 namespace {
@@ -33,7 +33,7 @@ Problem describe(const Rope& rope, c10::ArrayRef<Tensor> results) {
                       rope.rotary_dim.expect_int()};
   const auto add_heads = [&](const Tensor& queries, const Tensor& keys) {
     Operand& operand =
-        problem.operands.emplace_back(dtype_of(queries.scalar_type()), Layout::kSpliced);
+        problem.operands.emplace_back(dtype_of(queries.scalar_type()), Layout::kConcatenated);
     operand.pieces = {view_of(queries, 4), view_of(keys, 4)};
     operand.pieces[0].extent = queries.size(1);
   };

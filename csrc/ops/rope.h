@@ -1,6 +1,6 @@
 #pragma once
 
-#include "ops/definition.h"
+#include "dispatch/definition.h"
 
 namespace singe {
 

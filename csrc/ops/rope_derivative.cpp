@@ -1,7 +1,7 @@
-#include "ops/application.h"
-#include "ops/dtypes.h"
+#include "apply/application.h"
 #include "ops/formulas.h"
 #include "ops/rope.h"
+#include "tensor/dtypes.h"
 
 namespace singe {
 namespace {

@@ -12,7 +12,7 @@ namespace {
 constexpr int kLongPiece = 512;
 constexpr int kLongRow = 4096;
 
-// The leading dims of an operand that together make one unbroken run of memory.
+// The leading dims of an operand that together make one contiguous run of memory.
 Order dense_dims(const Problem& problem, const Operand& operand) {
   const int size = size_of(operand.dtype);
   Order dense;
@@ -59,7 +59,7 @@ Order memory_order(const Problem& problem, const Operand& operand) {
   return order;
 }
 
-bool is_transposed(const Problem& problem, const Operand& input) {
+bool is_read_in_short_pieces(const Problem& problem, const Operand& input) {
   if (input.layout != Layout::kStrided) return false;
   const Order dense = dense_dims(problem, input);
   int64_t piece = size_of(input.dtype);
@@ -84,7 +84,7 @@ Dims choose_box(const Problem& problem, int64_t volume) {
   std::vector<Claim> claims = {{dense_dims(problem, anchor), size_of(anchor.dtype)}};
   for (const Operand& input : problem.inputs()) {
     const bool large = !is_left_to_caches(problem, input);
-    if (input.layout == Layout::kStrided && (large || is_transposed(problem, input))) {
+    if (input.layout == Layout::kStrided && (large || is_read_in_short_pieces(problem, input))) {
       claims.push_back({dense_dims(problem, input), size_of(input.dtype)});
     }
   }

@@ -12,7 +12,7 @@ inline constexpr int kGranule = 16;
 Order memory_order(const Problem& problem, const Operand& operand);
 
 // Whether a walk in the output's order reads `input` in short pieces that another order would join.
-bool is_transposed(const Problem& problem, const Operand& input);
+bool is_read_in_short_pieces(const Problem& problem, const Operand& input);
 
 // Whether what lies beside a tile's runs of `input` is sure to be wanted by another tile.
 bool reads_ahead(const Problem& problem, const Operand& input);

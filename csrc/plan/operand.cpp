@@ -13,26 +13,27 @@ uint64_t or_of_outer(const Dims& strides) {
 
 Runs strided_runs(const Problem& problem, const Operand& operand) {
   const Merged merged(problem, operand.view);
-  const uint64_t breaks = merged.sizes.size() > 1 ? merged.sizes[0] : 0;
+  const uint64_t boundaries = merged.sizes.size() > 1 ? merged.sizes[0] : 0;
   const uint64_t first = operand.view.address / size_of(operand.dtype);
-  return {merged.strides[0], merged.sizes[0], first | or_of_outer(merged.strides) | breaks, breaks};
+  return {merged.strides[0], merged.sizes[0], first | or_of_outer(merged.strides) | boundaries,
+          boundaries};
 }
 
-Runs spliced_runs(const Problem& problem, const Operand& operand) {
+Runs concatenated_runs(const Problem& problem, const Operand& operand) {
   const Dim& inner = problem.dims[0];
-  const bool cuts_rows = inner.role == Role::kSpliced;
+  const bool cuts_rows = inner.role == Role::kConcatenated;
   Runs runs = {1, cuts_rows ? inner.size / std::ssize(operand.pieces) : inner.size, 0, 0};
   int64_t total = 0, strided = 0;
   for (const View& piece : operand.pieces) {
-    if (cuts_rows) runs.breaks |= total;
+    if (cuts_rows) runs.boundaries |= total;
     runs.starts |= piece.address / size_of(operand.dtype) | or_of_outer(piece.strides);
     total += piece.extent;
     if (piece.strides[0] != 1) strided += piece.extent;
   }
-  if (problem.rank() > 1) runs.breaks |= inner.size;
-  runs.starts |= runs.breaks;
-  // The kernel breaks every pack of a strided piece, which pays only while those are few.
-  if (strided > 0) runs.breaks |= 1;
+  if (problem.rank() > 1) runs.boundaries |= inner.size;
+  runs.starts |= runs.boundaries;
+  // Every pack of a strided piece goes to the scalar tail, which pays only while those are few.
+  if (strided > 0) runs.boundaries |= 1;
   if (strided > total / 8) runs.stride = -1;
   return runs;
 }
@@ -43,12 +44,12 @@ Runs padded_runs(const Problem& problem, const Operand& operand) {
   Runs runs = {view.strides[0], inner.size, 0, uint64_t(inner.size)};
   if (inner.role == Role::kPadded) {
     runs.length = std::min(inner.size, inner.source_size);
-    runs.breaks |= inner.before | inner.source_size;
+    runs.boundaries |= inner.before | inner.source_size;
   }
-  runs.starts = view.address / size_of(operand.dtype) | or_of_outer(view.strides) | runs.breaks;
+  runs.starts = view.address / size_of(operand.dtype) | or_of_outer(view.strides) | runs.boundaries;
   const bool mirrors = inner.role == Role::kPadded &&
                        (operand.border == Border::kReflect || operand.border == Border::kReplicate);
-  if (mirrors || operand.layout == Layout::kFolded) runs.breaks |= 1;
+  if (mirrors || operand.layout == Layout::kPadGradient) runs.boundaries |= 1;
   // A mirrored border has no runs, so a wide one leaves too few.
   if (runs.stride == 0 || (mirrors && (inner.size - inner.source_size) * 16 > inner.size))
     runs.stride = -1;
@@ -79,21 +80,22 @@ void add_matrix(Launch& launch, const Problem& problem, const Operand& operand, 
 // a warp's different pieces one at a time.
 bool diverges(const Problem& problem, int64_t pieces, int width) {
   int64_t lap = 1;  // the elements that go by before the first piece comes again
-  for (int d = 0; d <= problem.dim_with(Role::kSpliced); ++d) lap *= problem.dims[d].size;
+  for (int d = 0; d <= problem.dim_with(Role::kConcatenated); ++d) lap *= problem.dims[d].size;
   const int64_t met_by_a_warp = std::min(pieces, kWarpSize * width * pieces / lap);
   return met_by_a_warp > (problem.elements() < 1 << 22 ? 4 : 2);
 }
 
-void add_spliced(Launch& launch, const Problem& problem, const Operand& operand) {
+void add_concatenated(Launch& launch, const Problem& problem, const Operand& operand) {
   const int count = operand.pieces.size(), capacity = std::bit_ceil(unsigned(count));
   const int64_t largest = std::ranges::max_element(operand.pieces, {}, &View::extent)->extent;
   int64_t first = 0, lag = 0;  // of the piece that dividing by `largest` guesses
   for (int p = 0; capacity > 4 && p < count; first += operand.pieces[p++].extent) {
     lag = std::max(lag, p - first / largest);
   }
-  const int dim = problem.dim_with(Role::kSpliced);
-  launch.spell("Spliced<", traits(operand.dtype).device_type, ", ", problem.rank(), ", ", dim, ", ",
-               capacity, ", ", capacity > 4 ? int(std::bit_ceil(unsigned(lag + 1))) : capacity,
+  const int dim = problem.dim_with(Role::kConcatenated);
+  launch.spell("Concatenated<", traits(operand.dtype).device_type, ", ", problem.rank(), ", ", dim,
+               ", ", capacity, ", ",
+               capacity > 4 ? int(std::bit_ceil(unsigned(lag + 1))) : capacity,
                diverges(problem, count, launch.width) ? ", true>" : ", false>");
   const auto piece_at = [&](int p) -> const View& {
     return operand.pieces[std::min(p, count - 1)];
@@ -114,7 +116,7 @@ void add_spliced(Launch& launch, const Problem& problem, const Operand& operand)
 
 void add_padded(Launch& launch, const Problem& problem, const Operand& operand) {
   constexpr std::string_view kBorders[] = {"kConstant", "kReflect", "kReplicate", "kCircular"};
-  launch.spell(operand.layout == Layout::kPadded ? "Padded<" : "Folded<",
+  launch.spell(operand.layout == Layout::kPadded ? "Padded<" : "PadGradient<",
                traits(operand.dtype).device_type, ", ", problem.rank(),
                ", Border::", kBorders[static_cast<int>(operand.border)], ">");
   launch.put_bound_pair(operand.view.slot, operand.view.address);
@@ -135,10 +137,10 @@ void add_layout(Launch& launch, const Problem& problem, const Operand& operand, 
   };
   launch.align(8);
   switch (operand.layout) {
-    case Layout::kSpliced: add_spliced(launch, problem, operand); break;
+    case Layout::kConcatenated: add_concatenated(launch, problem, operand); break;
     case Layout::kPadded:
-    case Layout::kFolded: add_padded(launch, problem, operand); break;
-    case Layout::kCounted: launch.spell("Counted<"), add_plain(), launch.spell(">"); break;
+    case Layout::kPadGradient: add_padded(launch, problem, operand); break;
+    case Layout::kIota: launch.spell("Iota<"), add_plain(), launch.spell(">"); break;
     case Layout::kIndexed:
       launch.spell("Indexed<"), add_plain(), launch.spell(", ");
       add_strided(launch, problem, problem.inputs().back());
@@ -193,24 +195,25 @@ Runs runs_of(const Problem& problem, const Operand& operand) {
   switch (operand.layout) {
     case Layout::kImmediate:
     case Layout::kPositions: return {0, problem.elements(), 0, 0};
-    case Layout::kCounted: return {-1, 1, 0, 0};
+    case Layout::kIota: return {-1, 1, 0, 0};
     case Layout::kIndexed: {
       // Each row may go to another position.
       Runs runs = strided_runs(problem, operand);
-      runs.breaks |= problem.dims[0].size;
-      runs.starts |= runs.breaks | operand.view.indexed_stride;
+      runs.boundaries |= problem.dims[0].size;
+      runs.starts |= runs.boundaries | operand.view.indexed_stride;
       if (problem.inputs().back().view.strides[0] != 0) runs.stride = -1;
       return runs;
     }
     case Layout::kStrided: return strided_runs(problem, operand);
-    case Layout::kSpliced: return spliced_runs(problem, operand);
+    case Layout::kConcatenated: return concatenated_runs(problem, operand);
     default: return padded_runs(problem, operand);
   }
 }
 
 Access access_for(const Operand& operand, const Runs& runs, int width, bool on_grid) {
-  if (operand.layout == Layout::kCounted) return Access::kScattered;
-  if (width == 1) return operand.layout == Layout::kFolded ? Access::kScattered : Access::kAligned;
+  if (operand.layout == Layout::kIota) return Access::kScattered;
+  if (width == 1)
+    return operand.layout == Layout::kPadGradient ? Access::kScattered : Access::kAligned;
   if (runs.stride == 0) return Access::kBroadcast;
   if (on_grid && runs.aligned(width)) return Access::kAligned;
   // A window shifts whole registers.

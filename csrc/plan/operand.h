@@ -16,13 +16,13 @@ std::string_view name_of(Walk walk);
 // The runs of evenly spaced elements that an operand offers. The masks are in elements, and are the
 // bitwise or of many numbers: a power of two divides all of them if it divides the mask.
 struct Runs {
-  int64_t stride;   // within a run
-  int64_t length;   // of a typical run
-  uint64_t starts;  // the addresses that the flat indices 0, width, 2 * width ... fall behind
-  uint64_t breaks;  // the flat indices at which a run ends
+  int64_t stride;       // within a run
+  int64_t length;       // of a typical run
+  uint64_t starts;      // the addresses that the flat indices 0, width, 2 * width ... fall behind
+  uint64_t boundaries;  // the flat indices at which a run ends
 
   bool aligned(int width) const { return stride == 1 && starts % width == 0; }
-  bool unbroken(int width) const { return breaks % width == 0; }
+  bool splits_no_pack(int width) const { return boundaries % width == 0; }
 };
 
 Runs runs_of(const Problem& problem, const Operand& operand);

@@ -17,7 +17,7 @@ void widen_copy(Problem& problem) {
   uint64_t grain = inner.size | kPackBytes / size;
   for (const Operand& operand : problem.operands) {
     const Runs runs = runs_of(problem, operand);
-    grain |= runs.stride == 1 ? runs.starts | runs.breaks : 1;
+    grain |= runs.stride == 1 ? runs.starts | runs.boundaries : 1;
   }
   const int shift = std::countr_zero(grain);
   const DType unit = unsigned_of_size(size << shift);
@@ -26,7 +26,7 @@ void widen_copy(Problem& problem) {
   for (Operand& operand : problem.operands) {
     operand.dtype = unit;
     for (View& view : operand.views()) {
-      if (inner.role == Role::kSpliced) view.extent >>= shift;
+      if (inner.role == Role::kConcatenated) view.extent >>= shift;
       for (int dim = 1; dim < problem.rank(); ++dim) view.strides[dim] >>= shift;
     }
   }
@@ -34,7 +34,7 @@ void widen_copy(Problem& problem) {
 }
 
 Launch plan_map(Problem& problem, const Target& target) {
-  if (problem.program->only_copies() && problem.operands[0].layout != Layout::kFolded) {
+  if (problem.program->only_copies() && problem.operands[0].layout != Layout::kPadGradient) {
     widen_copy(problem);
   }
   if (wants_tiles(problem)) {

@@ -14,6 +14,6 @@ void plan(Problem& problem, const Target& target, std::vector<Launch>& launches)
 bool suits_row_strategy(const Problem& problem);
 
 // The `extent` that suits a summed output.
-int64_t summing_teams(int64_t rows, int64_t length, const Target& target);
+int64_t summing_groups(int64_t rows, int64_t length, const Target& target);
 
 }  // namespace singe

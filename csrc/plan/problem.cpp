@@ -19,12 +19,13 @@ void for_each_view(Problem& problem, Visit visit) {
   }
 }
 
-// A piece one element thick has no stride along the spliced dim.
+// A piece one element thick has no stride along the concatenated dim.
 bool ignores(const Dim& dim, const Operand& operand, const View& view) {
-  return dim.role == Role::kSpliced && operand.layout == Layout::kSpliced && view.extent == 1;
+  return dim.role == Role::kConcatenated && operand.layout == Layout::kConcatenated &&
+         view.extent == 1;
 }
 
-// A spliced or padded dim can absorb faster dims, but nothing can absorb it.
+// A concatenated or padded dim can absorb faster dims, but nothing can absorb it.
 bool can_merge(const Problem& problem, int inner, int outer) {
   const Dim &fast = problem.dims[inner], &slow = problem.dims[outer];
   const Role needed = slow.role == Role::kReduced ? Role::kReduced : Role::kPlain;
@@ -43,7 +44,7 @@ bool can_merge(const Problem& problem, int inner, int outer) {
 void merge(Problem& problem, int inner, int outer) {
   Dim& fast = problem.dims[inner];
   const Dim& slow = problem.dims[outer];
-  if (slow.role == Role::kSpliced) {
+  if (slow.role == Role::kConcatenated) {
     for_each_view(problem, [&](Operand&, View& view) { view.extent *= fast.size; });
   }
   fast = {slow.size * fast.size, slow.role, slow.before * fast.size, slow.source_size * fast.size,

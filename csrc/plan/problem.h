@@ -11,7 +11,7 @@
 
 namespace singe {
 
-enum class Role : uint8_t { kPlain, kSpliced, kPadded, kReduced, kRow };
+enum class Role : uint8_t { kPlain, kConcatenated, kPadded, kReduced, kRow };
 
 struct Dim {
   int64_t size;
@@ -25,7 +25,7 @@ struct Dim {
 struct View {
   uintptr_t address = 0;
   uintptr_t end = 0;   // of the storage
-  int64_t extent = 0;  // of a piece along the spliced dim, or of an indexed dim
+  int64_t extent = 0;  // of a piece along the concatenated dim, or of an indexed dim
   int64_t indexed_stride = 0;
   int slot = 0;  // of `address` and `end`, among the bindings
   Dims strides;
@@ -36,12 +36,12 @@ struct View {
 // which add up to the sum over all rows of a row problem.
 enum class Layout : uint8_t {
   kStrided,
-  kSpliced,
+  kConcatenated,
   kPadded,
-  kFolded,
+  kPadGradient,
   kIndexed,
   kImmediate,
-  kCounted,
+  kIota,
   kPositions,
   kSummed
 };
@@ -56,12 +56,12 @@ struct Operand {
   std::array<std::byte, 16> bits = {};  // an immediate or a constant border, repeated to fill this
   int slot = 0;                         // of `bits`, among the bindings
   View view;
-  std::vector<View> pieces;  // in place of `view`, if spliced
+  std::vector<View> pieces;  // in place of `view`, if concatenated
 
   bool moves_packs() const { return layout < Layout::kImmediate; }
 
   std::span<View> views() {
-    if (layout == Layout::kSpliced) return pieces;
+    if (layout == Layout::kConcatenated) return pieces;
     return {&view, layout == Layout::kImmediate ? 0u : 1u};
   }
   std::span<const View> views() const { return const_cast<Operand*>(this)->views(); }
@@ -106,7 +106,7 @@ void reorder(Problem& problem, const Order& order);
 // operand walks as one. At least one dim remains.
 void simplify(Problem& problem, const View& leader);
 
-// Restricts a problem to `size` steps of `dim` from `start`. Not for a spliced dim.
+// Restricts a problem to `size` steps of `dim` from `start`. Not for a concatenated dim.
 void narrow(Problem& problem, int dim, int64_t start, int64_t size);
 
 // The bytes of the distinct elements of a strided operand.

@@ -1,8 +1,8 @@
 #include <bit>
 
 #include "plan/operand.h"
-#include "plan/seating.h"
 #include "plan/strategies.h"
+#include "plan/thread_layout.h"
 
 namespace singe {
 namespace {
@@ -89,22 +89,22 @@ Launch plan_reduce(Problem& problem, const Target& target) {
       std::bit_floor(unsigned(std::clamp(kBytesInFlight / std::max(loaded, 1), 1, affordable)));
   const int slot_state_bytes = kept_width * combiner.state_bytes;
   const int64_t resident = int64_t(target.multiprocessors) * kResidentThreads;
-  const Seating seating = choose_seating(matrix, {loads, slot_state_bytes}, resident);
+  const ThreadLayout layout = choose_thread_layout(matrix, {loads, slot_state_bytes}, resident);
 
-  const int64_t groups = seating.groups, round = seating.reduced() * seating.unroll;
-  const int64_t rounds_per_split = divide_up(seating.rounds, choose_splits(seating, resident));
-  const int64_t splits = divide_up(seating.rounds, rounds_per_split);
-  launch.threads = seating.threads;
+  const int64_t groups = layout.groups, round = layout.reduced() * layout.unroll;
+  const int64_t rounds_per_split = divide_up(layout.rounds, choose_splits(layout, resident));
+  const int64_t splits = divide_up(layout.rounds, rounds_per_split);
+  launch.threads = layout.threads;
   launch.accumulates = true;
-  const int thread_state_bytes = seating.owned * slot_state_bytes;
+  const int thread_state_bytes = layout.owned * slot_state_bytes;
   launch.blocks = groups * splits;
   launch.pack_bytes = matrix.pack_bytes;
   if (program.nodes.size() <= 32 && loaded <= kBytesInFlight)
     launch.resident_blocks = kResidentThreads / launch.threads;
-  if (seating.far > 1) launch.shared_bytes = launch.threads * thread_state_bytes;
+  if (layout.far > 1) launch.shared_bytes = launch.threads * thread_state_bytes;
   if (splits > 1) {
     launch.workspace_bytes =
-        round_up(groups, 2) * 8 + launch.blocks * seating.kept * thread_state_bytes;
+        round_up(groups, 2) * 8 + launch.blocks * layout.kept * thread_state_bytes;
   }
 
   launch.put_index(matrix.kept_slots);
@@ -113,9 +113,9 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   launch.put_divider(matrix.slots_per_row);
   launch.put_divider(matrix.rows);
   launch.put_index(rounds_per_split * round);
-  launch.put_divider(seating.near, true);
-  launch.put_divider(seating.kept, true);
-  launch.put_index(seating.far, true);
+  launch.put_divider(layout.near, true);
+  launch.put_divider(layout.kept, true);
+  launch.put_index(layout.far, true);
   launch.put_divider(groups, true);
   launch.put_index(splits, true);
   launch.align(8);
@@ -126,7 +126,7 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   launch.spell("Reduce<Program, ", combiner.name, "<",
                traits(program.nodes[result.node].dtype).device_type,
                matrix.along_reduced ? ">, kReduced, " : ">, kKept, ", name_of(walk), ", ", width,
-               ", ", seating.owned, ", ", seating.unroll, splits > 1 ? ", true, " : ", false, ",
+               ", ", layout.owned, ", ", layout.unroll, splits > 1 ? ", true, " : ", false, ",
                positions.sizes.size(), ", ");
   std::vector<Access> access;
   for (const Operand& input : problem.inputs()) {

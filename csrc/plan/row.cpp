@@ -1,10 +1,10 @@
 #include <bit>
 
-#include "plan/crossing.h"
 #include "plan/operand.h"
 #include "plan/planner.h"
 #include "plan/reuse.h"
 #include "plan/strategies.h"
+#include "plan/transposed.h"
 
 namespace singe {
 namespace {
@@ -48,21 +48,21 @@ int aligned_width(const Problem& problem, int width) {
   return width;
 }
 
-// The shared memory of kernels/team.cuh, for so many rows side by side.
+// The shared memory of kernels/row_group.cuh, for so many rows side by side.
 int cell_bytes(const Program& program, int rows) {
   return program.row_steps * rows * kWarpSize * sizeof(double);
 }
 
 // How many neighbouring rows a block takes together. If the outputs are not `written` across rows,
 // more than a pack's worth would leave a warp too little of each row to write.
-int rows_side_by_side(const Problem& problem, const Operand& crossing, bool written,
+int rows_side_by_side(const Problem& problem, const Operand& transposed, bool written,
                       const Target& target) {
   const int64_t length = problem.dims[0].size;
   const int64_t share = std::min(kLongestRow, problem.elements() / target.multiprocessors);
-  const int64_t wanted =
-      written ? std::clamp(kSideBySideThreads * kMaxLanes / length,
-                           rows_within(kLineBytes / 2, crossing), rows_within(kLineBytes, crossing))
-              : rows_within(kPackBytes, crossing);
+  const int64_t wanted = written ? std::clamp(kSideBySideThreads * kMaxLanes / length,
+                                              rows_within(kLineBytes / 2, transposed),
+                                              rows_within(kLineBytes, transposed))
+                                 : rows_within(kPackBytes, transposed);
   int rows = std::bit_floor(uint64_t(wanted));
   while (rows > 1 &&
          (rows * length > share || cell_bytes(*problem.program, rows) > kMaxSharedBytes))
@@ -70,8 +70,8 @@ int rows_side_by_side(const Problem& problem, const Operand& crossing, bool writ
   return rows;
 }
 
-// The `kSteady` of kernels/row.cuh.
-int steady_inputs(const Problem& problem) {
+// The `kRowInvariant` of kernels/row.cuh.
+int row_invariant_inputs(const Problem& problem) {
   int bits = 0;
   for (int slot = 0; slot < std::min<int>(problem.inputs().size(), 31); ++slot) {
     const Operand& input = problem.operands[slot];
@@ -99,22 +99,23 @@ void add_operands(Launch& launch, const Problem& problem, int packed_rank, const
 
 bool suits_row_strategy(const Problem& problem) {
   if (problem.dim_with(Role::kRow) < 0 || problem.program->row_steps > kMostRowSteps) return false;
-  const Operand* crossing =
-      problem.elements() < kSmallestInPasses ? nullptr : find_crossing(problem, problem.operands);
-  const int least_bytes = lies_across(problem, problem.outputs()[0]) ? kSector : kPackBytes;
-  return (crossing ? rows_within(least_bytes, *crossing) : 1) * problem.dims[0].size <= kLongestRow;
+  const Operand* transposed =
+      problem.elements() < kSmallestInPasses ? nullptr : find_transposed(problem, problem.operands);
+  const int least_bytes = is_transposed(problem, problem.outputs()[0]) ? kSector : kPackBytes;
+  return (transposed ? rows_within(least_bytes, *transposed) : 1) * problem.dims[0].size <=
+         kLongestRow;
 }
 
-int64_t summing_teams(int64_t rows, int64_t length, const Target& target) {
+int64_t summing_groups(int64_t rows, int64_t length, const Target& target) {
   const int64_t resident =
       target.multiprocessors * kSummingThreads / threads_for(length, kSummingLanes);
   return divide_up(rows, divide_up(rows, resident));
 }
 
 Launch plan_row(Problem& problem, const Target& target) {
-  // Rows go by in a crossing operand's order, or else the output's. The row itself stays first.
-  const Operand* crossing = find_crossing(problem, problem.operands);
-  View order = (crossing ? *crossing : problem.outputs()[0]).view;
+  // Rows go by in a transposed operand's order, or else the output's. The row itself stays first.
+  const Operand* transposed = find_transposed(problem, problem.operands);
+  View order = (transposed ? *transposed : problem.outputs()[0]).view;
   order.strides[0] = 1;
   simplify(problem, order);
   Launch launch("row", *problem.program, needs_wide_index(problem));
@@ -124,8 +125,8 @@ Launch plan_row(Problem& problem, const Target& target) {
 
   // Packs follow the outputs, so that stores are whole.
   const bool across = std::ranges::all_of(
-      problem.outputs(), [&](const Operand& output) { return lies_across(problem, output); });
-  const int side_by_side = crossing ? rows_side_by_side(problem, *crossing, across, target) : 1;
+      problem.outputs(), [&](const Operand& output) { return is_transposed(problem, output); });
+  const int side_by_side = transposed ? rows_side_by_side(problem, *transposed, across, target) : 1;
   if (across) reorder(problem, order_by(problem.rank(), [](int dim) { return dim == 0; }));
   const int widest = widest_pack(*problem.program, problem.operands);
   int width = aligned_width(problem, across ? std::min(widest, side_by_side) : widest);
@@ -138,7 +139,7 @@ Launch plan_row(Problem& problem, const Target& target) {
   const int spacing = std::min(side_by_side / rows_of_pack, kWarpSize);
   const int64_t slots = length * rows_of_pack / width;
   const int64_t row_slots = problem.elements() / (slots * width);
-  const int64_t teams = sums ? summed->view.extent : row_slots;
+  const int64_t groups = sums ? summed->view.extent : row_slots;
   const int held = sums               ? kSummingLanes
                    : across           ? kMaxLanes
                    : side_by_side > 1 ? kGatheredLanes
@@ -150,7 +151,7 @@ Launch plan_row(Problem& problem, const Target& target) {
             unroll = small ? std::bit_ceil(unsigned(needed)) : needed;
 
   launch.threads = std::max(lanes * spacing, small ? 256 : 128);
-  launch.blocks = divide_up(teams, launch.threads / lanes);
+  launch.blocks = divide_up(groups, launch.threads / lanes);
   launch.width = width;
   launch.accumulates = true;
   launch.pack_bytes = width * largest_element(problem.operands);
@@ -161,9 +162,9 @@ Launch plan_row(Problem& problem, const Target& target) {
   launch.put_index(row_slots);
   launch.put_index(slots);
   launch.put_index(std::countr_zero(unsigned(lanes)), true);
-  launch.put_index(sums ? teams : 0, true);
+  launch.put_index(sums ? groups : 0, true);
   launch.spell("Row<Program, ", across ? "kKept, " : "kReduced, ", width, ", ", unroll, ", ",
-               spacing, ", ", steady_inputs(problem), ", ");
+               spacing, ", ", row_invariant_inputs(problem), ", ");
   add_operands(launch, problem, across ? problem.rank() - 1 : 1, target);
   launch.spell(">");
   return launch;

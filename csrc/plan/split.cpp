@@ -11,9 +11,10 @@ namespace {
 // Below this, one more launch costs more than reading across the grain.
 constexpr int64_t kSmallestPartBytes = 512 << 10;
 
-// The problem over `count` pieces from `first` on, which start at `start` along the spliced dim.
+// The problem over `count` pieces from `first` on, which start at `start` along the concatenated
+// dim.
 Problem pieces_of(const Problem& problem, size_t first, size_t count, int64_t start) {
-  const int dim = problem.dim_with(Role::kSpliced);
+  const int dim = problem.dim_with(Role::kConcatenated);
   Problem part = {problem.program, problem.dims, {}};
   for (const Operand& whole : problem.operands) {
     Operand& operand = part.operands.emplace_back(whole.dtype);
@@ -23,11 +24,11 @@ Problem pieces_of(const Problem& problem, size_t first, size_t count, int64_t st
     } else if (count == 1) {
       operand.view = whole.pieces[first];
     } else {
-      operand.layout = Layout::kSpliced;
+      operand.layout = Layout::kConcatenated;
       operand.pieces.assign(&whole.pieces[first], &whole.pieces[first] + count);
     }
   }
-  part.dims[dim] = {0, count == 1 ? Role::kPlain : Role::kSpliced};
+  part.dims[dim] = {0, count == 1 ? Role::kPlain : Role::kConcatenated};
   for (const View& piece : part.operands[0].views()) part.dims[dim].size += piece.extent;
   return part;
 }
@@ -43,14 +44,14 @@ bool is_worth_tiling(Problem part) {
 
 size_t most_pieces(const Problem& problem) {
   // Two tables of 64-bit fields at worst, and room for the rest.
-  const size_t tables = problem.outputs()[0].layout == Layout::kSpliced ? 2 : 1;
+  const size_t tables = problem.outputs()[0].layout == Layout::kConcatenated ? 2 : 1;
   const size_t piece_bytes = 16 + (problem.rank() + 3) * (needs_wide_index(problem) ? 8 : 4) + 4;
   return std::bit_floor((kMaxParameterBytes - 8192) / (tables * piece_bytes));
 }
 
-std::vector<Problem> split_spliced(const Problem& problem) {
+std::vector<Problem> split_concatenated(const Problem& problem) {
   const std::vector<View>& pieces = problem.operands[0].pieces;
-  const int dim = problem.dim_with(Role::kSpliced);
+  const int dim = problem.dim_with(Role::kConcatenated);
   const int64_t slice_bytes =
       problem.elements() / problem.dims[dim].size * size_of(problem.operands[0].dtype);
   const size_t most = pieces.size() > 2 ? most_pieces(problem) : 2;
@@ -108,7 +109,7 @@ std::vector<Problem> split_padded(const Problem& problem) {
 
 std::vector<Problem> split(const Problem& problem) {
   switch (problem.operands[0].layout) {
-    case Layout::kSpliced: return split_spliced(problem);
+    case Layout::kConcatenated: return split_concatenated(problem);
     case Layout::kPadded: return split_padded(problem);
     default: return {};
   }

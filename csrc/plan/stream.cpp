@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 128;
 // A GPU starts a block about every 0.6 ns, in which an H200 moves nearly this much.
 constexpr int kLeastBlockBytes = 3 << 10;
-// Below this many packs a run, mending the broken ones costs more than going by elements.
+// Below this many packs a run, their scalar tail costs more than going by elements.
 constexpr int kShortRun = 12;
 // With a multiprocessor's 2048 threads, enough to cover the latency of memory. Twice as much was 1
 // to 2% slower on an H200, except where finding an address takes long.
@@ -26,9 +26,10 @@ int fit_to_output(const Operand& output, const Runs& runs, int width) {
   if (runs.stride != 1) return 1;
   const auto can_shift = [&] {
     return output.layout == Layout::kStrided &&
-           (runs.breaks == 0 || runs.length >= kShortRun * width);
+           (runs.boundaries == 0 || runs.length >= kShortRun * width);
   };
-  while (width > 1 && !(runs.aligned(width) && runs.unbroken(width)) && !can_shift()) width /= 2;
+  while (width > 1 && !(runs.aligned(width) && runs.splits_no_pack(width)) && !can_shift())
+    width /= 2;
   return width;
 }
 
@@ -54,19 +55,19 @@ struct Choices {
 
 Choices choose_access(const Problem& problem, const Runs& anchor, int width) {
   const bool shifted = width > 1 && !anchor.aligned(width);
-  bool breaks = problem.elements() % width != 0;
+  bool has_boundaries = problem.elements() % width != 0;
   std::vector<Access> inputs, outputs;
   for (const Operand& input : problem.inputs()) {
     const Runs runs = runs_of(problem, input);
-    const bool unbroken = runs.breaks == 0 || (!shifted && runs.unbroken(width));
-    const bool worthwhile = unbroken || runs.length >= kShortRun * width;
+    const bool whole = runs.boundaries == 0 || (!shifted && runs.splits_no_pack(width));
+    const bool worthwhile = whole || runs.length >= kShortRun * width;
     const Access by_runs = access_for(input, runs, width, !shifted);
     const bool by_packs = (worthwhile || width == 1) && by_runs != Access::kScattered;
     inputs.push_back(by_packs ? by_runs : access_by_elements(problem, input, runs, width));
-    if (inputs.back() == Access::kScattered && input.layout == Layout::kFolded && width > 1) {
+    if (inputs.back() == Access::kScattered && input.layout == Layout::kPadGradient && width > 1) {
       return choose_access(problem, anchor, 1);
     }
-    breaks |= by_packs && !unbroken;
+    has_boundaries |= by_packs && !whole;
   }
   for (const Operand& output : problem.outputs()) {
     const Operand& first = problem.outputs()[0];
@@ -75,9 +76,9 @@ Choices choose_access(const Problem& problem, const Runs& anchor, int width) {
     outputs.push_back(aligned ? Access::kAligned : Access::kScattered);
   }
   return {width,
-          shifted  ? Walk::kShifted
-          : breaks ? Walk::kRagged
-                   : Walk::kEven,
+          shifted          ? Walk::kShifted
+          : has_boundaries ? Walk::kRagged
+                           : Walk::kEven,
           std::move(inputs), std::move(outputs)};
 }
 
@@ -89,9 +90,10 @@ int choose_unroll(const Problem& problem, const Choices& choices) {
     const Access access = choices.inputs[slot];
     if (!input.moves_packs() || access == Access::kBroadcast) continue;
     if (by_elements(access) || long_program) most = std::min(most, kMaxLanes / choices.width);
-    if (input.layout == Layout::kFolded) most = 1;
-    // A search delays a thread's load. Mending delays the next, but more packs only add to that.
-    const bool searches = input.layout == Layout::kSpliced ||
+    if (input.layout == Layout::kPadGradient) most = 1;
+    // A search delays a thread's load. A scalar tail delays the next, but more packs only add to
+    // that.
+    const bool searches = input.layout == Layout::kConcatenated ||
                           (input.layout == Layout::kPadded && choices.walk == Walk::kEven);
     if (searches) wanted = 2 * kBytesInFlight;
   }
@@ -106,7 +108,7 @@ Choices choose(const Problem& problem, const Runs& anchor, const Target& target)
       choose_access(problem, anchor, fit_to_output(problem.outputs()[0], anchor, widest));
   const int64_t elements = problem.elements(),
                 resident = int64_t(target.multiprocessors) * kResidentThreads;
-  // A small problem waits on latency alone. Windows and mending add about 0.4 µs to that, and it
+  // A small problem waits on latency alone. Windows and tails add about 0.4 µs to that, and it
   // does best spread over all multiprocessors.
   if (elements <= 3 * resident && std::ranges::count(choices.inputs, Access::kWindow) > 0) {
     choices = choose_access(problem, anchor, 1);
@@ -132,7 +134,7 @@ int choose_threads(const Problem& problem, int64_t threads, const Target& target
 
 Launch plan_stream(Problem& problem, const Target& target) {
   Launch launch("stream", *problem.program, needs_wide_index(problem));
-  launch.accumulates = problem.operands[0].layout == Layout::kFolded;
+  launch.accumulates = problem.operands[0].layout == Layout::kPadGradient;
   const Runs anchor = runs_of(problem, problem.outputs()[0]);
   const Choices choices = choose(problem, anchor, target);
   const int width = launch.width = choices.width, unroll = choices.unroll;

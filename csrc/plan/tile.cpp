@@ -147,8 +147,9 @@ bool wants_tiles(const Problem& problem) {
       problem.elements() * largest_element(problem.operands) < kSmallestTiled) {
     return false;
   }
-  return std::ranges::any_of(problem.inputs(),
-                             [&](const Operand& input) { return is_transposed(problem, input); });
+  return std::ranges::any_of(problem.inputs(), [&](const Operand& input) {
+    return is_read_in_short_pieces(problem, input);
+  });
 }
 
 std::optional<Launch> plan_tiles(const Problem& problem, const Target& target) {

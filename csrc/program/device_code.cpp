@@ -56,8 +56,8 @@ class Writer {
     by_rows_ = true;
     code_ << "struct Program {\n  static constexpr u32 kRowSteps = " << program_.row_steps
           << ";\n\n";
-    code_ << "  template <class Team, int kLanes>\n  static SINGE_FN void "
-             "run(const Team& team";
+    code_ << "  template <class RowGroup, int kLanes>\n  static SINGE_FN void "
+             "run(const RowGroup& group";
     for (size_t i = 0; i < program_.inputs.size(); ++i) {
       code_ << ", const Lanes<" << traits(program_.inputs[i].dtype).device_type << ", kLanes>& in"
             << i;
@@ -76,11 +76,11 @@ class Writer {
           define_row_step(id);
         } else {
           code_ << "    " << type_of(id) << " v" << id
-                << (varies_[id] ? "[kLanes];\n" : "[Team::kRows];\n");
+                << (varies_[id] ? "[kLanes];\n" : "[RowGroup::kRows];\n");
           (varies_[id] ? of_lanes : of_rows).push_back(id);
         }
       }
-      open_loop("Team::kRows", of_rows);
+      open_loop("RowGroup::kRows", of_rows);
       code_ << "    }\n";
       open_loop("kLanes", of_lanes);
       for (size_t o = 0; stage == last && o < program_.outputs.size(); ++o) {
@@ -100,7 +100,7 @@ class Writer {
         .append(std::to_string(id))
         .append(!by_rows_     ? ""
                 : varies_[id] ? "[k]"
-                              : "[k % Team::kRows]");
+                              : "[k % RowGroup::kRows]");
   }
 
   // For each node, the row reductions that must come before it, one after another.
@@ -124,7 +124,7 @@ class Writer {
 
   void define_row_step(NodeId id) {
     const Node& node = program_.nodes[id];
-    code_ << "    const auto v" << id << " = team.template reduce<" << steps_++
+    code_ << "    const auto v" << id << " = group.template reduce<" << steps_++
           << (node.op == Op::row_sum ? ", Sum<" : ", Max<") << type_of(id)
           << ">>([&](int k) { return " << name_of(node.args[0]) << "; });\n";
   }

@@ -1,6 +1,6 @@
 """Runs the real planner and the real generated kernels on CPU tensors.
 
-Each kernel's source is compiled by g++ under UBSan, with a host twin for `intrinsics.cuh`.
+Each kernel's source is compiled by g++ under UBSan, with a host version of `intrinsics.cuh`.
 Every memory access is checked against the bounds of the launch's own operands.
 """
 

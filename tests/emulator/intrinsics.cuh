@@ -1,4 +1,4 @@
-// The host twin of csrc/kernels/intrinsics.cuh, and of the math functions that NVRTC builds in.
+// The host version of csrc/kernels/intrinsics.cuh, and of the math functions that NVRTC builds in.
 #pragma once
 
 #include "base.cuh"

@@ -15,7 +15,7 @@ namespace {
 constexpr unsigned kWarpSize = 32;
 constexpr size_t kStackBytes = 256 << 10;
 
-// As csrc/ops/emulator_hook.cpp describes it.
+// As csrc/backend/emulator_hook.cpp describes it.
 struct Launch {
   const char* source;
   const void* parameters;

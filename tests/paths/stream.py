@@ -1,7 +1,7 @@
 """The streaming kernel: each of its walks, and each layout and access of an operand.
 
 Rows of 272 or 64 elements are whole packs at every element size. Rows of 269 never are, but are
-long enough for the planner to keep packs of 16 and mend the ends. Windows need over 12,288 elements
+long enough for the planner to keep packs of 16 and a scalar tail. Windows need over 12,288 elements
 on the emulator's GPU. `n` multiplies the rows.
 """
 
@@ -41,7 +41,7 @@ def pad(mode, amounts, columns=272, layout=dense):
     return lambda make, n: Sample(make((6 * n, 9, columns), layout), amounts, mode, *value)
 
 
-def fold(mode, amounts, columns, layout=dense):
+def pad_gradient(mode, amounts, columns, layout=dense):
     return lambda make, n: Sample(make((2 * n, 13, columns), layout), amounts, mode)
 
 
@@ -121,27 +121,27 @@ REPEATS = (
 )
 
 SPLICES = (
-    *paths("spliced_even", r"kEven.*Spliced.*kAligned", "concat", join(64, 16, 32), uint8),
-    *paths("spliced_odd", r"kRagged.*Spliced.*kWindow", "concat", join(269, 531, 1, 290), *PACKED),
-    *paths("spliced_short", r"Spliced", "concat", join(1, 2, 3), bfloat16, complex128),
-    *paths("spliced_shifted", r"kShifted.*Spliced", "concat", join(269, 64), bfloat16, out=gapped),
-    *paths("spliced_strided", r"Spliced.*kScattered", "concat", join(40, 33, layout=transposed)),
+    *paths("concat_even", r"kEven.*Concatenated.*kAligned", "concat", join(64, 16, 32), uint8),
+    *paths("concat_odd", r"kRagged.*Concatenated.*kWindow", "concat", join(269, 531, 1, 290), *PACKED),
+    *paths("concat_short", r"Concatenated", "concat", join(1, 2, 3), bfloat16, complex128),
+    *paths("concat_shifted", r"kShifted.*Concatenated", "concat", join(269, 64), bfloat16, out=gapped),
+    *paths("concat_strided", r"Concatenated.*kScattered", "concat", join(40, 33, layout=transposed)),
     *paths(
-        "spliced_one_strided",  # too small a part to give up packs for the others
-        r"kRagged.*Spliced",
+        "concat_one_strided",  # too small a part to give up packs for the others
+        r"kRagged.*Concatenated",
         "concat",
         lambda make, n: Sample([make((97 * n, 128)), make((97 * n, 8), stepped)], 1),
     ),
     *paths(
-        "spliced_outer",  # a KV cache and its new token
-        r"Spliced<\w+, 3, 1,",
+        "concat_outer",  # a KV cache and its new token
+        r"Concatenated<\w+, 3, 1,",
         "concat",
         lambda make, n: Sample([make((2, 3 * n, 21, 64), gapped), make((2, 3 * n, 1, 64))], 2),
         bfloat16,
     ),
     *paths(
-        "spliced_output",  # the halves go in one launch, around the floats
-        r"Output<0, Spliced",
+        "concat_output",  # the halves go in one launch, around the floats
+        r"Output<0, Concatenated",
         "concat",
         join(64, 269, 272, dtypes=[torch.float16, float32, torch.float16]),
     ),
@@ -162,12 +162,12 @@ PADS = (
             *paths(f"{mode}_rows", reach, f"pad_{mode}", pad(mode, (0, 0, 3, 2)), bfloat16),
             *paths(f"{mode}_both", reach, f"pad_{mode}", pad(mode, (19, 2, 1, 8)), uint8, float32),
             *paths(
-                f"fold_{mode}", f"Folded.*{reach}", "_pad_backward", fold(mode, (3, 2, 1, 4), 277)
+                f"pad_gradient_{mode}", f"PadGradient.*{reach}", "_pad_backward", pad_gradient(mode, (3, 2, 1, 4), 277)
             ),
         )
     ),
-    *paths("fold_rows", r"Folded", "_pad_backward", fold("reflect", (0, 0, 2, 2), 64), bfloat16),
-    *paths("fold_strided", r"Folded", "_pad_backward", fold("replicate", (2, 2), 9, transposed)),
+    *paths("pad_gradient_rows", r"PadGradient", "_pad_backward", pad_gradient("reflect", (0, 0, 2, 2), 64), bfloat16),
+    *paths("pad_gradient_strided", r"PadGradient", "_pad_backward", pad_gradient("replicate", (2, 2), 9, transposed)),
     *paths(
         "pad_channels_last",
         r"Padded.*kTwoRows",

@@ -1,0 +1,10 @@
+// Runs launches on a GPU.
+#pragma once
+
+#include "backend/backend.h"
+
+namespace singe {
+
+Backend& cuda_backend();
+
+}  // namespace singe

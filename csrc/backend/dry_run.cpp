@@ -1,0 +1,104 @@
+// The private ops under `singe_ops.plan`, the Inductor pass and the package's reports.
+#include "backend/backend.h"
+#include "program/parser.h"
+#include "runtime/kernel_cache.h"
+#include "tensor/errors.h"
+
+namespace singe {
+namespace {
+
+struct Recorder final : Backend {
+  Target gpu;
+  std::vector<Launch> launches;
+
+  Target target(c10::Device) const override { return gpu; }
+  void run(Step& step, const Request&) override { launches.push_back(step.launch); }
+};
+
+thread_local Recorder recorder;
+
+bool only_moves_bits(const Program& program) {
+  return !program.reduces() && std::ranges::all_of(program.nodes, [&](const Node& node) {
+    const bool of_number = node.op == Op::cast && program.nodes[node.args[0]].op == Op::input &&
+                           program.inputs[program.nodes[node.args[0]].payload].kind == Kind::number;
+    return of_number || node.op == Op::input || node.op == Op::where ||
+           !is_in(node.dtype, kDifferentiable);
+  });
+}
+
+IValue describe(const Launch& launch) {
+  const Program& program = *launch.program;
+  const bool sums = launch.accumulates;
+  const DType accumulator = computed(program.nodes[program.outputs[0].node].dtype);
+  c10::impl::GenericDict fields(c10::StringType::get(), c10::AnyType::get());
+  for (const auto& [name, value] : std::initializer_list<std::pair<const char*, IValue>>{
+           {"family", std::string(launch.family)},
+           {"variant", launch.variant},
+           {"source", kernel_source(launch)},
+           {"program", program.text},
+           {"blocks", launch.blocks},
+           {"threads", launch.threads},
+           {"shared_bytes", launch.shared_bytes},
+           {"width", launch.width},
+           {"pack_bytes", launch.pack_bytes},
+           {"index_bits", launch.wide_index ? 64 : 32},
+           {"accumulator", std::string(sums ? traits(accumulator).name : "")},
+           {"workspace_bytes", launch.workspace_bytes},
+           {"bit_exact", sums ? is_in(accumulator, kIntegral) : only_moves_bits(program)},
+       }) {
+    fields.insert(name, value);
+  }
+  return fields;
+}
+
+void begin_plan(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  const Arguments numbers = torch::jit::last(*stack, 3);
+  TORCH_CHECK_VALUE(numbers[1].toInt() > 0, "a GPU has at least one multiprocessor");
+  recorder.gpu = {int(numbers[0].toInt()), int(numbers[1].toInt()), numbers[2].toInt()};
+  recorder.launches.clear();
+  set_meta_backend(&recorder);
+  torch::jit::drop(*stack, 3);
+}
+
+void end_plan(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  set_meta_backend(nullptr);
+  const bool compiles = torch::jit::pop(*stack).toBool();
+  c10::impl::GenericList launches(c10::AnyType::get());
+  for (const Launch& launch : std::exchange(recorder.launches, {})) {
+    if (compiles) compile_ahead(kernel_source(launch), recorder.gpu.architecture);
+    launches.push_back(describe(launch));
+  }
+  stack->emplace_back(std::move(launches));
+}
+
+void trace_definitions(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  set_traced(torch::jit::pop(*stack).toBool());
+}
+
+void check_program(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  with_errors_named("fused",
+                    [&] { stack->back() = parse_program(stack->back().toStringRef()).text; });
+}
+
+void count_kernels(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  torch::jit::push(*stack, kernel_counts().compiled.load(),
+                   kernel_counts().loaded_from_disk.load());
+}
+
+template <auto kFunction>
+void define_private(torch::Library& library, const char* schema) {
+  library.def(schema, torch::CppFunction::makeFromBoxedFunction<kFunction>());
+}
+
+}  // namespace
+
+TORCH_LIBRARY(_singe, library) {
+  define_private<begin_plan>(
+      library, "begin_plan(int architecture, int multiprocessors, int l2_bytes) -> ()");
+  define_private<end_plan>(library, "end_plan(bool compile) -> Dict(str, Any)[]");
+  define_private<trace_definitions>(library, "trace_definitions(bool traced) -> ()");
+  define_private<check_program>(library, "check_program(str text) -> str");
+  define_private<count_kernels>(library, "kernel_counts() -> (int, int)");
+}
+
+}  // namespace singe

@@ -1,0 +1,54 @@
+// Lets the tests run the planner's launches for CPU tensors, in their emulator.
+#include "backend/backend.h"
+#include "tensor/errors.h"
+
+namespace singe {
+namespace {
+
+struct EmulatedLaunch {
+  const char* source;
+  const void* parameters;
+  int64_t blocks, shared_bytes;
+  const uintptr_t* bounds;  // a begin and an end for each range that the kernel may touch
+  int64_t ranges;
+};
+
+// Returns false if the kernel failed, and then writes why.
+using Emulate = bool (*)(const EmulatedLaunch*, char* message, size_t capacity);
+
+struct Emulator final : Backend {
+  Emulate emulate;
+  Target gpu;
+
+  Target target(c10::Device) const override { return gpu; }
+
+  void run(Step& step, const Request& request) override {
+    const Launch& launch = step.launch;
+    const std::vector<uint64_t>& values = request.bindings.values;
+    std::vector<uintptr_t> bounds = {values[kRendezvousSlot],
+                                     values[kRendezvousSlot] + launch.workspace_bytes};
+    for (const Operand& operand : request.problem.operands) {
+      for (const View& view : operand.views()) {
+        bounds.insert(bounds.end(), {values[view.slot] + view.address, values[view.slot + 1]});
+      }
+    }
+    const std::string source = kernel_source(launch);
+    const EmulatedLaunch emulated = {source.c_str(), request.parameters,
+                                     launch.blocks,  launch.shared_bytes,
+                                     bounds.data(),  std::ssize(bounds) / 2};
+    char message[4096];
+    SINGE_REQUIRE(emulate(&emulated, message, sizeof message), message, "\nin ", launch.variant);
+  }
+};
+
+}  // namespace
+
+// A null `emulate` gives CPU tensors back to ATen.
+extern "C" [[gnu::visibility("default")]] void singe_set_emulator(Emulate emulate, Target gpu) {
+  static Emulator& emulator = *new Emulator;
+  emulator.emulate = emulate;
+  emulator.gpu = gpu;
+  set_cpu_backend(emulate ? &emulator : nullptr);
+}
+
+}  // namespace singe

@@ -1,0 +1,29 @@
+// Registers every op. Each of these functions is in the file of its name.
+#include "dispatch/definition.h"
+
+namespace singe {
+
+void define_concat(Registry&);
+void define_copies(Registry&);
+void define_pad(Registry&);
+void define_elementwise(Registry&);
+void define_reductions(Registry&);
+void define_fused(Registry&);
+void define_norms(Registry&);
+void define_rope(Registry&);
+void define_kv_append(Registry&);
+
+TORCH_LIBRARY(singe, library) {
+  Registry registry(library);
+  define_concat(registry);
+  define_copies(registry);
+  define_pad(registry);
+  define_elementwise(registry);
+  define_reductions(registry);
+  define_fused(registry);
+  define_norms(registry);
+  define_rope(registry);
+  define_kv_append(registry);
+}
+
+}  // namespace singe
