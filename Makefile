@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(wildcard csrc/*/*) setup.py singe_ops/_build.py
+NATIVE := $(wildcard csrc/*/*) setup.py singe_ops/_native/build.py
 CPP := $(wildcard csrc/*/* tests/*/*.h tests/*/*.cpp tests/*/*.cuh)
 
 .PHONY: demo test stress lint format sanitize check-installs clean

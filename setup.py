@@ -7,7 +7,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
-native = runpy.run_path("singe_ops/_build.py")
+native = runpy.run_path("singe_ops/_native/build.py")
 
 
 class BuildNative(build_ext):

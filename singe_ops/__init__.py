@@ -1,155 +1,26 @@
 """CUDA kernels for everything between the matmuls: memory speed on any layout."""
 
-from singe_ops import _autocast as _autocast  # registers with autocast
-from singe_ops import _distributed as _distributed  # registers with DTensor
-from singe_ops import _inductor as _inductor  # registers with Inductor
-from singe_ops import _vmap as _vmap  # registers with vmap
-from singe_ops import nn
-from singe_ops._attention import (
-    add_rms_norm,
-    geglu,
-    kv_append,
-    masked_softmax,
-    rms_norm,
-    rope,
-    swiglu,
-)
-from singe_ops._elementwise import (
-    add,
-    atan2,
-    bitwise_and,
-    bitwise_left_shift,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    cast,
-    clamp,
-    div,
-    eq,
-    fma,
-    fmod,
-    ge,
-    gt,
-    hypot,
-    le,
-    lerp,
-    logaddexp,
-    lt,
-    masked_fill,
-    masked_fill_,
-    maximum,
-    minimum,
-    modulo,
-    mul,
-    ne,
-    pow,
-    remainder,
-    squared_difference,
-    sub,
-    where,
-    xlogy,
-)
-from singe_ops._fuse import fuse
-from singe_ops._movement import (
-    concat,
-    copy_,
-    materialize,
-    pack_downsample_2d,
-    pad,
-    permute,
-    repeat_kv,
-    slice,
-    transpose,
-)
-from singe_ops._plan import Launch, Plan, plan
-from singe_ops._reductions import (
-    all,
-    amax,
-    amin,
-    any,
-    argmax,
-    argmin,
-    logsumexp,
-    mean,
-    nanprod,
-    nansum,
-    prod,
-    sum,
-    sum_square,
-    vector_norm,
-)
-from singe_ops._transformers import PatchReport, patch, unpatch
+import typing as _typing
 
-__all__ = [
-    "Launch",
-    "PatchReport",
-    "Plan",
-    "add",
-    "add_rms_norm",
-    "all",
-    "amax",
-    "amin",
-    "any",
-    "argmax",
-    "argmin",
-    "atan2",
-    "bitwise_and",
-    "bitwise_left_shift",
-    "bitwise_or",
-    "bitwise_right_shift",
-    "bitwise_xor",
-    "cast",
-    "clamp",
-    "concat",
-    "copy_",
-    "div",
-    "eq",
-    "fma",
-    "fmod",
-    "fuse",
-    "ge",
-    "geglu",
-    "gt",
-    "hypot",
-    "kv_append",
-    "le",
-    "lerp",
-    "logaddexp",
-    "logsumexp",
-    "lt",
-    "masked_fill",
-    "masked_fill_",
-    "masked_softmax",
-    "materialize",
-    "maximum",
-    "mean",
-    "minimum",
-    "modulo",
-    "mul",
-    "nanprod",
-    "nansum",
-    "ne",
-    "nn",
-    "pack_downsample_2d",
-    "pad",
-    "patch",
-    "permute",
-    "plan",
-    "pow",
-    "prod",
-    "remainder",
-    "repeat_kv",
-    "rms_norm",
-    "rope",
-    "slice",
-    "squared_difference",
-    "sub",
-    "sum",
-    "sum_square",
-    "swiglu",
-    "transpose",
-    "unpatch",
-    "vector_norm",
-    "where",
-    "xlogy",
-]
+from singe_ops import _ops
+from singe_ops import _torch as _torch  # registers the ops with torch's subsystems
+from singe_ops import nn as nn
+from singe_ops._fuse import fuse as fuse
+from singe_ops._ops.attention import *  # noqa: F403
+from singe_ops._ops.elementwise import *  # noqa: F403
+from singe_ops._ops.movement import *  # noqa: F403
+from singe_ops._ops.reductions import *  # noqa: F403
+from singe_ops._plan import Launch as Launch
+from singe_ops._plan import Plan as Plan
+from singe_ops._plan import plan as plan
+from singe_ops._transformers import PatchReport as PatchReport
+from singe_ops._transformers import patch as patch
+from singe_ops._transformers import unpatch as unpatch
+
+# mypy cannot read a computed `__all__`, and would hide every op, so it goes by the imports above.
+if not _typing.TYPE_CHECKING:
+    __all__ = ["Launch", "PatchReport", "Plan", "fuse", "nn", "patch", "plan", "unpatch"]
+    __all__ += _ops.attention.__all__
+    __all__ += _ops.elementwise.__all__
+    __all__ += _ops.movement.__all__
+    __all__ += _ops.reductions.__all__

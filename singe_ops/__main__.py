@@ -2,21 +2,22 @@
 
 import argparse
 
-from singe_ops import _cache, _demo, _info
+from singe_ops._cli import demo, info
+from singe_ops._native import cache
 
 
 def clear_cache() -> None:
     try:
-        before = _cache.size()
-        _cache.clear()
+        before = cache.size()
+        cache.clear()
     except OSError as error:
         raise SystemExit(f"Could not clear the cache: {error}") from None
-    print(f"Removed {(before - _cache.size()) / 2**20:.1f} MiB from the cache.")
+    print(f"Removed {(before - cache.size()) / 2**20:.1f} MiB from the cache.")
 
 
 COMMANDS = {
-    "demo": (_demo.main, "run an attention layer beside torch's"),
-    "info": (_info.main, "report on the installation, and run a quick self-test"),
+    "demo": (demo.main, "run an attention layer beside torch's"),
+    "info": (info.main, "report on the installation, and run a quick self-test"),
     "clear-cache": (clear_cache, "remove the cached kernels and rebuilt libraries"),
 }
 

@@ -10,16 +10,12 @@ PACKAGE = ROOT / "singe_ops"
 
 # A part of the package may import only from earlier layers.
 LAYERS = [
-    "_build _cache _imports _program _unobserved _counterparts",
-    "_loader",
-    "_native",
-    "_overloads",
-    "_catalog _attention _elementwise _movement _reductions",
-    "_appender _rehearsal _fuse",
-    "nn _plan _autocast _vmap _distributed _inductor",
-    "_transformers",
+    "_native _program _unobserved",
+    "_ops",
+    "_fuse _plan nn",
+    "_torch _transformers",
     "__init__",
-    "_demo _info",
+    "_cli",
     "__main__",
 ]
 

@@ -46,7 +46,10 @@ def test_nothing_is_compiled_or_written(process):
 @pytest.mark.parametrize(
     ("module", "break_registration"),
     [
-        ("torch._inductor.compile_fx", "sys.modules['singe_ops._inductor.definition'] = None"),
+        (
+            "torch._inductor.compile_fx",
+            "sys.modules['singe_ops._torch.inductor.definition'] = None",
+        ),
         ("torch.distributed.tensor", "del torch.library.register_torch_dispatch"),
     ],
     ids=["inductor", "dtensor"],

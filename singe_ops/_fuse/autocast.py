@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from singe_ops._counterparts import COUNTERPARTS, KEYS, has_rule, is_narrow
 from singe_ops._fuse.graph import Graph, Node
 from singe_ops._fuse.host import is_same
+from singe_ops._ops.counterparts import COUNTERPARTS, KEYS, has_rule, is_narrow
 
 # Other names in `rules` for the ops that have counterparts.
 _SPELLINGS = {

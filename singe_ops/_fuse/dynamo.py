@@ -20,7 +20,7 @@ from singe_ops._fuse.rules import RULES
 from singe_ops._fuse.symbolic import for_compile, for_export
 from singe_ops._fuse.tracer import name_of, rule_name_of
 from singe_ops._fuse.traces import traces_by_name
-from singe_ops._overloads import ops
+from singe_ops._ops.overloads import ops
 from singe_ops._program import dtype_name
 
 # Each gives its input back, but rounded even where Inductor would have kept it in float32.

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
-from singe_ops._counterparts import is_narrow
 from singe_ops._fuse.arguments import number_type, plain_number
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.host import Host
 from singe_ops._fuse.numbers import Number
-from singe_ops._overloads import ops
+from singe_ops._ops.counterparts import is_narrow
+from singe_ops._ops.overloads import ops
 from singe_ops._program import dtype_name
 from singe_ops._unobserved import unobserved
 

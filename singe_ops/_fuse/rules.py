@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from singe_ops._catalog import BINARY, REDUCTIONS, reduced_dims
 from singe_ops._fuse.conversions import require_fit, require_integer_fit
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.graph import Graph, Node
 from singe_ops._fuse.numbers import pinned
+from singe_ops._ops.catalog import BINARY, REDUCTIONS, reduced_dims
 from singe_ops._program import dtype_name
 
 Rule = Callable[..., Node]

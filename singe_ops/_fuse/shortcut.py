@@ -13,7 +13,7 @@ from torch import Tensor
 
 from singe_ops._fuse.settings import settings
 from singe_ops._fuse.trace import Trace
-from singe_ops._overloads import ops
+from singe_ops._ops.overloads import ops
 
 # Takes a call's positional arguments. Returns its result, or MISSED before it has done anything.
 Shortcut: TypeAlias = Callable[[tuple[Any, ...]], Any]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from singe_ops._fuse.host import unary
 from singe_ops._fuse.trace import Trace
-from singe_ops._overloads import symbolic_tensor
+from singe_ops._ops.overloads import symbolic_tensor
 from singe_ops._unobserved import unobserved
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)

@@ -13,7 +13,7 @@ from singe_ops._fuse.aliases import PLAIN_TYPES, Aliases, find_aliases
 from singe_ops._fuse.arguments import Layout, assembler
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.host import HostProgram
-from singe_ops._overloads import ops
+from singe_ops._ops.overloads import ops
 from singe_ops._unobserved import restoring
 
 _fused: Callable[..., list[Tensor]] = ops.fused.default

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.integrations import sdpa_attention as stock_sdpa
 
-from singe_ops._attention import rope, rope_like
+from singe_ops._ops.attention import rope, rope_like
 from singe_ops._transformers.eager import eager_attention
 from singe_ops._transformers.guard import Function, Guard
 from singe_ops._transformers.known_code import is_known

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from singe_ops import _attention
-from singe_ops._movement import transpose
+from singe_ops._ops import attention
+from singe_ops._ops.movement import transpose
 from singe_ops._transformers.autocast import ignoring_autocast
 
-masked_softmax = ignoring_autocast(_attention.masked_softmax)
+masked_softmax = ignoring_autocast(attention.masked_softmax)
 
 
 def eager_attention(

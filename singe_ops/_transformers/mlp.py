@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import GELUActivation, GELUTanh, SiLUActivation
 
-from singe_ops._attention import geglu, swiglu
+from singe_ops._ops.attention import geglu, swiglu
 from singe_ops._transformers.guard import Function, Guard
 from singe_ops._transformers.known_code import UnrecognisedError
 from singe_ops._transformers.replacement import Replacement, is_unobserved

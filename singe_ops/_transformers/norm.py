@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from singe_ops import _attention
+from singe_ops._ops import attention
 from singe_ops._transformers.autocast import ignoring_autocast
 from singe_ops._transformers.guard import Function
 from singe_ops._transformers.known_code import UnrecognisedError
 from singe_ops._transformers.replacement import Replacement
 
-rms_norm = ignoring_autocast(_attention.rms_norm)
-add_rms_norm = ignoring_autocast(_attention.add_rms_norm)
+rms_norm = ignoring_autocast(attention.rms_norm)
+add_rms_norm = ignoring_autocast(attention.add_rms_norm)
 
 
 class Norm(Replacement):

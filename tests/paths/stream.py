@@ -122,10 +122,16 @@ REPEATS = (
 
 SPLICES = (
     *paths("concat_even", r"kEven.*Concatenated.*kAligned", "concat", join(64, 16, 32), uint8),
-    *paths("concat_odd", r"kRagged.*Concatenated.*kWindow", "concat", join(269, 531, 1, 290), *PACKED),
+    *paths(
+        "concat_odd", r"kRagged.*Concatenated.*kWindow", "concat", join(269, 531, 1, 290), *PACKED
+    ),
     *paths("concat_short", r"Concatenated", "concat", join(1, 2, 3), bfloat16, complex128),
-    *paths("concat_shifted", r"kShifted.*Concatenated", "concat", join(269, 64), bfloat16, out=gapped),
-    *paths("concat_strided", r"Concatenated.*kScattered", "concat", join(40, 33, layout=transposed)),
+    *paths(
+        "concat_shifted", r"kShifted.*Concatenated", "concat", join(269, 64), bfloat16, out=gapped
+    ),
+    *paths(
+        "concat_strided", r"Concatenated.*kScattered", "concat", join(40, 33, layout=transposed)
+    ),
     *paths(
         "concat_one_strided",  # too small a part to give up packs for the others
         r"kRagged.*Concatenated",
@@ -162,12 +168,26 @@ PADS = (
             *paths(f"{mode}_rows", reach, f"pad_{mode}", pad(mode, (0, 0, 3, 2)), bfloat16),
             *paths(f"{mode}_both", reach, f"pad_{mode}", pad(mode, (19, 2, 1, 8)), uint8, float32),
             *paths(
-                f"pad_gradient_{mode}", f"PadGradient.*{reach}", "_pad_backward", pad_gradient(mode, (3, 2, 1, 4), 277)
+                f"pad_gradient_{mode}",
+                f"PadGradient.*{reach}",
+                "_pad_backward",
+                pad_gradient(mode, (3, 2, 1, 4), 277),
             ),
         )
     ),
-    *paths("pad_gradient_rows", r"PadGradient", "_pad_backward", pad_gradient("reflect", (0, 0, 2, 2), 64), bfloat16),
-    *paths("pad_gradient_strided", r"PadGradient", "_pad_backward", pad_gradient("replicate", (2, 2), 9, transposed)),
+    *paths(
+        "pad_gradient_rows",
+        r"PadGradient",
+        "_pad_backward",
+        pad_gradient("reflect", (0, 0, 2, 2), 64),
+        bfloat16,
+    ),
+    *paths(
+        "pad_gradient_strided",
+        r"PadGradient",
+        "_pad_backward",
+        pad_gradient("replicate", (2, 2), 9, transposed),
+    ),
     *paths(
         "pad_channels_last",
         r"Padded.*kTwoRows",

@@ -1,0 +1,3 @@
+"""Importing this registers the ops with autocast, DTensor, Inductor and vmap."""
+
+from singe_ops._torch import autocast, distributed, inductor, vmap  # noqa: F401
