@@ -1,5 +1,5 @@
 """Times singe beside eager torch, Inductor and the floor that memory bandwidth sets.
 
-`python -m benchmarks` runs the named workloads. The modules `backward`, `sweep`, `layer`, `model`,
-`ulps` and `chart` are commands too.
+`python -m benchmarks` runs the named workloads, from `forward`. The folders `backward`, `sweep`,
+`layer`, `model`, `ulps` and `chart` are commands by their own names, and all share `harness`.
 """

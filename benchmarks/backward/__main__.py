@@ -5,12 +5,12 @@ import functools
 import sys
 from collections.abc import Sequence
 
-from benchmarks import arguments, inductor, output
 from benchmarks.backward import report
 from benchmarks.backward.measure import measure, profile, run_once
 from benchmarks.backward.passes import is_differentiable
-from benchmarks.result import SINGE
-from benchmarks.workloads import WORKLOADS, Large
+from benchmarks.harness import arguments, inductor, output
+from benchmarks.harness.result import SINGE
+from benchmarks.harness.workloads import WORKLOADS, Large
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 
 import torch._functorch.config
 
-from benchmarks import timing
 from benchmarks.backward.passes import BackwardPass, bytes_moved, run_forward
-from benchmarks.case import Accuracy, Case, Function
-from benchmarks.check import check_relative_errors, seed_of, tolerance, widened
-from benchmarks.contenders import CHECKED, CONTENDERS
-from benchmarks.profiling import Kernel, kernels_of
-from benchmarks.result import FLOOR, SINGE, Result
-from benchmarks.workloads import WORKLOADS
+from benchmarks.harness import timing
+from benchmarks.harness.case import Accuracy, Case, Function
+from benchmarks.harness.check import check_relative_errors, seed_of, tolerance, widened
+from benchmarks.harness.contenders import CHECKED, CONTENDERS
+from benchmarks.harness.profiling import Kernel, kernels_of
+from benchmarks.harness.result import FLOOR, SINGE, Result
+from benchmarks.harness.workloads import WORKLOADS
 
 
 @dataclass

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from benchmarks import ops
-from benchmarks.case import Args, Case, Function, distinct_bytes, map_tensors, tensors_in
+from benchmarks.harness import ops
+from benchmarks.harness.case import Args, Case, Function, distinct_bytes, map_tensors, tensors_in
 
 # How many leading arguments take gradients, where not all floating ones do. No model trains rope's
 # tables.

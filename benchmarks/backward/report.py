@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from benchmarks import targets
-from benchmarks.output import format_failure, format_table, format_verdicts
-from benchmarks.result import FLOOR, SINGE, Result
+from benchmarks.harness import targets
+from benchmarks.harness.output import format_failure, format_table, format_verdicts
+from benchmarks.harness.result import FLOOR, SINGE, Result
 
 
 def as_text(results: Sequence[Result]) -> str:

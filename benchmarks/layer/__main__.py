@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Sequence
 
-from benchmarks import arguments, inductor, output
+from benchmarks.harness import arguments, inductor, output
 from benchmarks.layer.llama import LAYERS
 from benchmarks.layer.measure import RowResult, measure, prepare, profile, run_once
 from benchmarks.layer.rows import ROWS, Row

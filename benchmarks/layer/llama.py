@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import singe_ops
-from benchmarks import ops
-from benchmarks.result import SINGE
+from benchmarks.harness import ops
+from benchmarks.harness.result import SINGE
 
 PLAIN = "plain"
 _EPS = 1e-5

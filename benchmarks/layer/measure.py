@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 import torch
 import torch._dynamo
 
-from benchmarks import timing
-from benchmarks.check import check_relative_errors
+from benchmarks.harness import timing
+from benchmarks.harness.check import check_relative_errors
+from benchmarks.harness.profiling import Kernel, kernels_of
+from benchmarks.harness.result import SINGE, Fallible
+from benchmarks.harness.targets import MAX_TIMES_PLAIN_LAYER, Verdict, at_most
 from benchmarks.layer.llama import LAYERS, LLAMA_3_8B, PLAIN, Weights
 from benchmarks.layer.rows import ROWS, Row, Step
-from benchmarks.profiling import Kernel, kernels_of
-from benchmarks.result import SINGE, Fallible
-from benchmarks.targets import MAX_TIMES_PLAIN_LAYER, Verdict, at_most
 
 WALL, DEVICE = "wall", "device"
 

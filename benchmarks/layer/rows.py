@@ -8,8 +8,8 @@ import torch
 import torch._dynamo
 from torch import Tensor
 
-from benchmarks import inductor
-from benchmarks.case import Function
+from benchmarks.harness import inductor
+from benchmarks.harness.case import Function
 from benchmarks.layer.llama import LAYERS, Cache, GrowingCache, StaticCache, Weights
 
 # That of token embeddings. A larger input would drown the layer's own work in the residual.

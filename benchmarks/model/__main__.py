@@ -8,11 +8,11 @@ from collections.abc import Sequence
 import torch
 import transformers
 
-from benchmarks import arguments, output
+from benchmarks.harness import arguments, output
+from benchmarks.harness.result import SINGE
 from benchmarks.model.contenders import FULL_SIZE, PATCHES, STOCK, TINY, Contender, build_llama
 from benchmarks.model.measure import RowResult, measure, profile
 from benchmarks.model.rows import ROWS, Row
-from benchmarks.result import SINGE
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from transformers.models.llama import modeling_llama
 
 import singe_ops
-from benchmarks.result import SINGE
+from benchmarks.harness.result import SINGE
 
 STOCK, LIGER = "stock", "liger"
 

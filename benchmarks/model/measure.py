@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from benchmarks.check import WrongResultError, check_relative_errors
+from benchmarks.harness.check import WrongResultError, check_relative_errors
+from benchmarks.harness.profiling import kernels_of
+from benchmarks.harness.result import SINGE
+from benchmarks.harness.targets import Verdict, at_least
 from benchmarks.model.contenders import LIGER, STOCK, Contender
 from benchmarks.model.rows import Row, decode
-from benchmarks.profiling import kernels_of
-from benchmarks.result import SINGE
-from benchmarks.targets import Verdict, at_least
 
 # Sixteen layers of bfloat16 rounding part two right answers by a few percent.
 _MAX_RELATIVE_ERROR = 0.1

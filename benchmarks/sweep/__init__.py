@@ -6,10 +6,10 @@ import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from benchmarks.case import Case
+from benchmarks.harness.case import Case
+from benchmarks.harness.workloads import WORKLOADS, Large
 from benchmarks.sweep import attention, elementwise, movement, reduction
 from benchmarks.sweep.shrink import shrink
-from benchmarks.workloads import WORKLOADS, Large
 
 _TRIAL_ELEMENTS = 1 << 25
 

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
-from benchmarks import arguments, output
-from benchmarks.case import Case
-from benchmarks.measure import measure, precompile
-from benchmarks.result import EAGER, Result
+from benchmarks.harness import arguments, output
+from benchmarks.harness.case import Case
+from benchmarks.harness.measure import measure, precompile
+from benchmarks.harness.result import EAGER, Result
 from benchmarks.sweep import LARGE, MIDDLE, Band, name_cases
 from benchmarks.sweep.summary import format_summary, format_worst_cases, summarize
 

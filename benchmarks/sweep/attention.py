@@ -5,8 +5,8 @@ import random
 import torch
 from torch import Tensor
 
-from benchmarks import ops
-from benchmarks.case import Case, meta
+from benchmarks.harness import ops
+from benchmarks.harness.case import Case, meta
 
 _DTYPES = [torch.bfloat16, torch.bfloat16, torch.float16, torch.float32]
 _QUERY_AND_KV_HEADS = [(8, 1), (14, 2), (16, 16), (28, 4), (32, 8), (64, 8)]

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from benchmarks.case import meta
+from benchmarks.harness.case import meta
 
 Shape = Sequence[int]
 Layout = Callable[[random.Random, torch.dtype, Shape], Tensor]

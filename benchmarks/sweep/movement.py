@@ -6,8 +6,8 @@ import random
 import torch
 from torch import Tensor
 
-from benchmarks import ops
-from benchmarks.case import Case
+from benchmarks.harness import ops
+from benchmarks.harness.case import Case
 from benchmarks.sweep import layouts
 from benchmarks.sweep.layouts import Shape, draw_shape
 

@@ -5,8 +5,8 @@ import random
 
 import torch
 
-from benchmarks import ops
-from benchmarks.case import Case
+from benchmarks.harness import ops
+from benchmarks.harness.case import Case
 from benchmarks.sweep import layouts
 
 _FLOATS = [torch.bfloat16, torch.float16, torch.float32]

@@ -6,8 +6,8 @@ from fractions import Fraction
 
 from torch import Tensor
 
-from benchmarks import ops
-from benchmarks.case import Case, map_tensors, meta, tensors_in
+from benchmarks.harness import ops
+from benchmarks.harness.case import Case, map_tensors, meta, tensors_in
 
 
 def shrink(case: Case, max_bytes: int) -> Case:

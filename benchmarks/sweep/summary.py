@@ -5,9 +5,9 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from benchmarks import targets
-from benchmarks.output import format_failure, format_table, format_verdicts
-from benchmarks.result import EAGER, SINGE, Result
+from benchmarks.harness import targets
+from benchmarks.harness.output import format_failure, format_table, format_verdicts
+from benchmarks.harness.result import EAGER, SINGE, Result
 from benchmarks.sweep import Band
 
 _WORST_CASES_SHOWN = 10

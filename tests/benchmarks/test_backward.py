@@ -6,15 +6,15 @@ import json
 import pytest
 import torch
 
-from benchmarks import inductor, output, targets, timing
 from benchmarks.backward import __main__ as command
 from benchmarks.backward import measure
 from benchmarks.backward.passes import bytes_moved
-from benchmarks.case import Case
-from benchmarks.check import WrongResultError
-from benchmarks.result import Result
+from benchmarks.harness import inductor, output, targets, timing
+from benchmarks.harness.case import Case
+from benchmarks.harness.check import WrongResultError
+from benchmarks.harness.result import Result
+from benchmarks.harness.workloads import WORKLOADS, Large
 from benchmarks.sweep.shrink import shrink
-from benchmarks.workloads import WORKLOADS, Large
 
 MIB = 1 << 20
 

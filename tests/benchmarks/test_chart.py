@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import chart
+from benchmarks.chart import __main__ as chart
 
 
 def write_results(path, **device_us):

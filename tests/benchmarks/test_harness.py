@@ -6,12 +6,12 @@ import json
 import pytest
 import torch
 
-from benchmarks import __main__ as command
-from benchmarks import arguments, inductor, ops, report, targets
-from benchmarks.case import meta
-from benchmarks.check import WrongResultError, check
-from benchmarks.result import Result
-from benchmarks.workloads import WORKLOADS, Large
+from benchmarks.forward import command, report
+from benchmarks.harness import arguments, inductor, ops, targets
+from benchmarks.harness.case import meta
+from benchmarks.harness.check import WrongResultError, check
+from benchmarks.harness.result import Result
+from benchmarks.harness.workloads import WORKLOADS, Large
 
 MIB = 1 << 20
 

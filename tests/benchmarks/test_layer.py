@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import singe_ops
-from benchmarks import inductor, output, timing
+from benchmarks.harness import inductor, output, timing
+from benchmarks.harness.profiling import Kernel
 from benchmarks.layer import __main__ as command
 from benchmarks.layer import measure
 from benchmarks.layer.llama import Sizes, Weights
 from benchmarks.layer.rows import ROWS
-from benchmarks.profiling import Kernel
 
 TINY_ROWS = {row.name: dataclasses.replace(row, length=row.length // 64) for row in ROWS}
 

@@ -4,15 +4,15 @@ import json
 
 import pytest
 
-from benchmarks import output
-from benchmarks.case import tensors_in
-from benchmarks.check import check
-from benchmarks.result import Result
+from benchmarks.harness import output
+from benchmarks.harness.case import tensors_in
+from benchmarks.harness.check import check
+from benchmarks.harness.result import Result
+from benchmarks.harness.workloads import WORKLOADS, Large
 from benchmarks.sweep import FAMILIES, LARGE, MIDDLE, draw_case
 from benchmarks.sweep import __main__ as command
 from benchmarks.sweep.shrink import shrink
 from benchmarks.sweep.summary import format_worst_cases, summarize
-from benchmarks.workloads import WORKLOADS, Large
 
 KIB, MIB = 1 << 10, 1 << 20
 

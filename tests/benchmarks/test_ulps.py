@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from benchmarks import ulps
+from benchmarks.ulps import __main__ as ulps
 
 EPS = torch.finfo(torch.float16).eps
 

@@ -10,8 +10,8 @@ import torch
 from expecttest import assert_expected_inline
 
 import singe_ops
-from benchmarks.workloads import WORKLOADS
-from benchmarks.workloads.table import Large
+from benchmarks.harness.workloads import WORKLOADS
+from benchmarks.harness.workloads.table import Large
 from singe_ops import _native, plan
 
 

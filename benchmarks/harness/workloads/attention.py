@@ -1,8 +1,8 @@
 """Workloads of the attention ops."""
 
-from benchmarks import ops
-from benchmarks.case import Case
-from benchmarks.workloads.table import RELAXED, Large, Small, Workload, bf16, mask
+from benchmarks.harness import ops
+from benchmarks.harness.case import Case
+from benchmarks.harness.workloads.table import RELAXED, Large, Small, Workload, bf16, mask
 
 
 def _llama_rope(batch: int, tokens: int) -> Case:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from benchmarks.case import Accuracy, Op
+from benchmarks.harness.case import Accuracy, Op
 
 _EXACT = Accuracy.BIT_EXACT
 _STEPWISE = Accuracy.ROUNDED_EACH_STEP

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from benchmarks import targets
-from benchmarks.output import format_failure, format_table, format_verdicts
-from benchmarks.result import FLOOR, SINGE, Result
-from benchmarks.workloads import WORKLOADS, Large, Small
+from benchmarks.harness import targets
+from benchmarks.harness.output import format_failure, format_table, format_verdicts
+from benchmarks.harness.result import FLOOR, SINGE, Result
+from benchmarks.harness.workloads import WORKLOADS, Large, Small
 
 
 def as_text(results: Sequence[Result], opener: Result | None) -> str:

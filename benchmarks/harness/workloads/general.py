@@ -5,9 +5,19 @@ import math
 import torch
 from torch import Tensor
 
-from benchmarks import ops
-from benchmarks.case import Accuracy, Op
-from benchmarks.workloads.table import RELAXED, Large, Small, Workload, bf16, f16, f32, mask, u8
+from benchmarks.harness import ops
+from benchmarks.harness.case import Accuracy, Op
+from benchmarks.harness.workloads.table import (
+    RELAXED,
+    Large,
+    Small,
+    Workload,
+    bf16,
+    f16,
+    f32,
+    mask,
+    u8,
+)
 
 
 def _chain(a: Tensor, b: Tensor, c: Tensor) -> Tensor:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from benchmarks import inductor
-from benchmarks.case import Function, Op
-from benchmarks.result import COMPILED, EAGER, INDUCTOR, SINGE
+from benchmarks.harness import inductor
+from benchmarks.harness.case import Function, Op
+from benchmarks.harness.result import COMPILED, EAGER, INDUCTOR, SINGE
 
 CONTENDERS: dict[str, Callable[[Op], Function]] = {
     SINGE: lambda op: op.singe,

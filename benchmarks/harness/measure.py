@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import singe_ops
-from benchmarks import inductor, ops, timing
-from benchmarks.case import Case, meta
-from benchmarks.check import check
-from benchmarks.contenders import CHECKED, CONTENDERS
-from benchmarks.result import COMPILED, FLOOR, HOST_BASELINE, SINGE, Result
-from benchmarks.workloads import WORKLOADS
+from benchmarks.harness import inductor, ops, timing
+from benchmarks.harness.case import Case, meta
+from benchmarks.harness.check import check
+from benchmarks.harness.contenders import CHECKED, CONTENDERS
+from benchmarks.harness.result import COMPILED, FLOOR, HOST_BASELINE, SINGE, Result
+from benchmarks.harness.workloads import WORKLOADS
 
 
 def precompile(cases: Iterable[Case]) -> None:

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.case import Case, meta
+from benchmarks.harness.case import Case, meta
 
 # The speed asked of workloads with odd widths, or with much arithmetic for each byte.
 RELAXED = 0.85

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from benchmarks.case import Accuracy, Args, Case, Function, map_tensors, tensors_in
+from benchmarks.harness.case import Accuracy, Args, Case, Function, map_tensors, tensors_in
 
 _WIDER = {torch.float16: torch.float32, torch.bfloat16: torch.float32, torch.float32: torch.float64}
 

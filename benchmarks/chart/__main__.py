@@ -11,7 +11,7 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.result import EAGER, FLOOR, INDUCTOR, SINGE
+from benchmarks.harness.result import EAGER, FLOOR, INDUCTOR, SINGE
 
 # For each workload, each contender's floor time over its device time.
 Speeds = Mapping[str, Mapping[str, float]]

@@ -8,11 +8,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import TypeVar
 
-from benchmarks.result import COMPILED, PEERS
+from benchmarks.harness.result import COMPILED, PEERS
 
 T = TypeVar("T")
 
-_RESULTS_DIR = Path(__file__).parent / "results"
+_RESULTS_DIR = Path(__file__).parents[1] / "results"
 _MAX_NAMES_WIDTH = 1000
 
 

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 
-from benchmarks.case import Case, tensors_in
-from benchmarks.result import (
+from benchmarks.harness.case import Case, tensors_in
+from benchmarks.harness.result import (
     COLD,
     COMPILED,
     EAGER,
@@ -16,7 +16,7 @@ from benchmarks.result import (
     SINGE,
     Result,
 )
-from benchmarks.workloads import Large, Small, Workload
+from benchmarks.harness.workloads import Large, Small, Workload
 
 MIN_GEOMETRIC_MEAN = 0.97
 MAX_TIMES_PEER = 1.03

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.case import Args, Function
+from benchmarks.harness.case import Args, Function
 
 # A CUDA context, a large workload, and the copies that autotuning makes of it.
 _GPU_BYTES_PER_WORKER = 4 << 30

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import ops
-from benchmarks.case import Case, meta
-from benchmarks.result import COLD, FROM_DISK, Result
-from benchmarks.workloads import WORKLOADS
+from benchmarks.harness import ops
+from benchmarks.harness.case import Case, meta
+from benchmarks.harness.result import COLD, FROM_DISK, Result
+from benchmarks.harness.workloads import WORKLOADS
 from singe_ops import _native
 
 # A process's first kernel also pays for loading NVRTC and the driver's entry points. This case,
@@ -49,7 +49,7 @@ def _run_process(state: str, names: Sequence[str], cache_dir: str) -> dict[str, 
         [sys.executable, "-m", __name__, state, *names],
         # NVRTC and the driver keep a cache of their own, which would make a cold compile warm.
         env={**os.environ, "SINGE_CACHE_DIR": cache_dir, "CUDA_CACHE_DISABLE": "1"},
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         stdout=subprocess.PIPE,
         text=True,
         check=False,

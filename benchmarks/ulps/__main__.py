@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import singe_ops
-from benchmarks import output
+from benchmarks.harness import output
 
 Function = Callable[..., Tensor]
 

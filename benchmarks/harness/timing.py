@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.case import Args, Case, Function, Op, meta
+from benchmarks.harness.case import Args, Case, Function, Op, meta
 
 Call = Callable[[], object]
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.result import FLOOR, SINGE, Fallible, Result
-from benchmarks.targets import Verdict
+from benchmarks.harness.result import FLOOR, SINGE, Fallible, Result
+from benchmarks.harness.targets import Verdict
 
 _MAX_ERROR_WIDTH = 300
 

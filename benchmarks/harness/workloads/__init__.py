@@ -1,7 +1,7 @@
 """The named workloads: shapes taken from real models, each with speed targets."""
 
-from benchmarks.workloads import attention, general
-from benchmarks.workloads.table import Large, Small, Workload
+from benchmarks.harness.workloads import attention, general
+from benchmarks.harness.workloads.table import Large, Small, Workload
 
 __all__ = ["WORKLOADS", "Large", "Small", "Workload"]
 

@@ -1,0 +1,1 @@
+"""The named workloads' forward passes, which `python -m benchmarks` times."""

@@ -1,0 +1,1 @@
+"""The accuracy of each float op, in ulps."""
