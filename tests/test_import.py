@@ -48,7 +48,7 @@ def test_nothing_is_compiled_or_written(process):
     [
         (
             "torch._inductor.compile_fx",
-            "sys.modules['singe_ops._torch.inductor.definition'] = None",
+            "sys.modules['singe_ops._torch.inductor.decomposition'] = None",
         ),
         ("torch.distributed.tensor", "del torch.library.register_torch_dispatch"),
     ],

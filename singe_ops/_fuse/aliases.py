@@ -93,22 +93,22 @@ def _steps(tensor: Tensor, from_end: bool) -> list[tuple[int, int, int]]:
 
 
 def _overlap(written: _View, read: _View) -> bool:
-    """Asks the op, on meta twins, so that the search among strides is written once."""
+    """Asks the op, on meta copies, so that the search among strides is written once."""
     if written.end <= read.start or read.end <= written.start:
         return False
     base = min(written.start, read.start) // _WIDEST_ELEMENT * _WIDEST_ELEMENT
     size = max(written.end, read.end) - base
     storage = torch.empty(size, dtype=torch.uint8, device="meta").untyped_storage()
-    twins = [
+    copies = [
         torch.empty(0, dtype=view.dtype, device="meta").set_(
             storage, (view.start - base) // view.dtype.itemsize, view.shape, view.strides
         )
         for view in (written, read)
     ]
-    lines = [f"%{n} = tensor {dtype_name(twin.dtype)}\n" for n, twin in enumerate(twins)]
+    lines = [f"%{n} = tensor {dtype_name(copy.dtype)}\n" for n, copy in enumerate(copies)]
     try:
         ops.fused_.default(
-            f"singe-program 1 float32\n{''.join(lines)}output %0\n", twins[:1], twins, []
+            f"singe-program 1 float32\n{''.join(lines)}output %0\n", copies[:1], copies, []
         )
     except RuntimeError as error:
         if "overlaps" not in str(error):

@@ -276,8 +276,8 @@ class Captures:
         for attribute in names:
             static = inspect.getattr_static(value, attribute, None)
             is_code = isinstance(static, property) or attribute.startswith("__")
-            for definition in (static if is_code else None, *self._inherited(value, attribute)):
-                code = definition.fget if isinstance(definition, property) else definition
+            for candidate in (static if is_code else None, *self._inherited(value, attribute)):
+                code = candidate.fget if isinstance(candidate, property) else candidate
                 if isinstance(code, types.FunctionType):
                     self._look_into(self._host.constant(code), f"{name}.{attribute}")
             # The items are all that a container's compiled methods read.
@@ -295,7 +295,7 @@ class Captures:
         self._watch_for_new_attributes(slot)
 
     def _inherited(self, value: object, attribute: str) -> list[object]:
-        """The definitions that `super()` may reach."""
+        """The attributes that `super()` may reach."""
         classes = type(value).__mro__ if "super" in self._reads.globals else ()
         return [vars(base)[attribute] for base in classes if attribute in vars(base)]
 

@@ -8,8 +8,8 @@ import torch
 
 KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
-# An op that torch lacks follows the last step of its definition. `cat` has a rule on the CPU, but
-# one that gives the dtype that it has anyway.
+# An op that torch lacks follows the last step of its decomposition. `cat` has a rule on the CPU,
+# but one that gives the dtype that it has anyway.
 COUNTERPARTS = {
     **{name: name for name in ("exp", "expm1", "log", "log1p", "reciprocal", "rsqrt")},
     **{name: name for name in ("addcdiv", "addcmul", "atan2", "logsumexp")},

@@ -23,7 +23,7 @@ ops: Any = torch.ops.singe
 
 
 def call(op: Any, out: Tensor | None, *args: Any) -> Tensor:
-    """Calls an op's default overload, or its twin that writes to `out`."""
+    """Calls an op's default overload, or the one that writes to `out`."""
     result: Tensor
     if out is None and not is_dynamo_compiling():
         result = op.default._op(*args)
@@ -33,7 +33,7 @@ def call(op: Any, out: Tensor | None, *args: Any) -> Tensor:
 
 
 def call_overload(op: Any, name: str, out: Tensor | None, *args: Any, **options: Any) -> Tensor:
-    """Calls the overload `name` of an op, or its twin that writes to `out`."""
+    """Calls the overload `name` of an op, or the one that writes to `out`."""
     if out is not None:
         name = "out" if name == "default" else f"{name}_out"
         options["out"] = out

@@ -1,4 +1,4 @@
-"""Says what a call would launch, by running the real planner on meta twins of its arguments."""
+"""Says what a call would launch, by running the real planner on meta copies of its arguments."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from singe_ops._ops import attention, elementwise, movement, reductions
 from singe_ops._ops.catalog import OVERLOADS
-from singe_ops._plan.dry_run import Gpu, Rehearsal
+from singe_ops._plan.dry_run import DryRun, Gpu
 from singe_ops._program import dtype_name
 from singe_ops._unobserved import under_mode
 
@@ -138,11 +138,11 @@ def plan(
     """
     function = _op_named(op) if isinstance(op, str) else op
     gpu = _gpu_named(arch) if arch is not None else _gpu_of(pytree.tree_leaves((args, kwargs)))
-    rehearsal = Rehearsal(gpu)
-    under_mode(rehearsal, lambda: function(*args, **kwargs))
-    launches = tuple(map(_launch_of, rehearsal.launches))
+    dry_run = DryRun(gpu)
+    under_mode(dry_run, lambda: function(*args, **kwargs))
+    launches = tuple(map(_launch_of, dry_run.launches))
     name = getattr(function, "__name__", repr(function))
-    return Plan(name, f"sm_{gpu.architecture}", launches, rehearsal.compile)
+    return Plan(name, f"sm_{gpu.architecture}", launches, dry_run.compile)
 
 
 def _launch_of(fields: dict[str, Any]) -> Launch:

@@ -1,4 +1,4 @@
-"""Runs singe ops on meta twins of their tensors, so that nothing real is read or written."""
+"""Runs singe ops on meta copies of their tensors, so that nothing real is read or written."""
 
 import functools
 import re
@@ -26,8 +26,8 @@ class Gpu(NamedTuple):
     l2_bytes: int
 
 
-class Rehearsal(TorchFunctionMode):
-    """While active, swaps the tensors of each singe op for twins, and collects its launches.
+class DryRun(TorchFunctionMode):
+    """While active, swaps the tensors of each singe op for meta copies, and collects launches.
 
     Swapping at the op, and not in the caller's arguments, also covers the tensors that a fused
     function captures.
@@ -48,8 +48,8 @@ class Rehearsal(TorchFunctionMode):
             _refuse_a_write(func, args, kwargs)
             return func(*args, **kwargs)
         tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        twins = _twins_of(tensors, name.partition(".")[0])
-        args, kwargs = pytree.tree_map_only(Tensor, lambda real: twins[id(real)], (args, kwargs))
+        copies = _meta_copies_of(tensors, name.partition(".")[0])
+        args, kwargs = pytree.tree_map_only(Tensor, lambda real: copies[id(real)], (args, kwargs))
         self._calls.append(functools.partial(func, *args, **kwargs))
         return self._planning(self._calls[-1], compiles=False)
 
@@ -69,7 +69,7 @@ class Rehearsal(TorchFunctionMode):
 
 
 def _refuse_a_write(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
-    """Only singe's ops get twins, so any other function would change the real tensor."""
+    """Only singe's ops get meta copies, so any other function would change the real tensor."""
     name = getattr(func, "__name__", "").partition(".")[0]
     in_place = kwargs.get("inplace") or _IN_PLACE.fullmatch(name)
     written = pytree.tree_leaves([kwargs.get("out"), args[:1] if in_place else ()])
@@ -80,12 +80,12 @@ def _refuse_a_write(func: Any, args: Any, kwargs: dict[str, Any]) -> None:
         )
 
 
-def _twins_of(tensors: list[Tensor], op: str) -> dict[int, Tensor]:
+def _meta_copies_of(tensors: list[Tensor], op: str) -> dict[int, Tensor]:
     def is_host_scalar(tensor: Tensor) -> bool:
         return tensor.is_cpu and tensor.dim() == 0
 
     placed = [tensor.device for tensor in tensors if not is_host_scalar(tensor)]
-    # Meta tensors stand for any device, and a rehearsed op's results are meta.
+    # Meta tensors stand for any device, and the results of a dry run are meta.
     devices = list(dict.fromkeys(device for device in placed if device.type != "meta"))
     if len(devices) > 1:
         raise RuntimeError(
@@ -95,29 +95,31 @@ def _twins_of(tensors: list[Tensor], op: str) -> dict[int, Tensor]:
     on_gpu = any(device.type != "cpu" for device in placed)
     storages: dict[int, torch.UntypedStorage] = {}
     return {
-        id(tensor): tensor.clone() if on_gpu and is_host_scalar(tensor) else _twin(tensor, storages)
+        id(tensor): tensor.clone()
+        if on_gpu and is_host_scalar(tensor)
+        else _meta_copy(tensor, storages)
         for tensor in tensors
     }
 
 
-def _twin(tensor: Tensor, storages: dict[int, torch.UntypedStorage]) -> Tensor:
+def _meta_copy(tensor: Tensor, storages: dict[int, torch.UntypedStorage]) -> Tensor:
     """A meta tensor that the planner, and the checks before it, cannot tell from `tensor`."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         return tensor  # for the op to refuse
     storage = tensor.untyped_storage()
-    # Memory from NumPy or DLPack may start anywhere. The twin shows that in its offset.
+    # Memory from NumPy or DLPack may start anywhere. The copy shows that in its offset.
     skew = 0 if tensor.is_meta else storage.data_ptr() % _ALIGNMENT
     memory = torch.empty(skew + storage.nbytes(), dtype=torch.uint8, device="meta")
     shared = storages.setdefault(storage._cdata, memory.untyped_storage())
     offset = tensor.storage_offset() + skew // tensor.element_size()
     with torch._C._InferenceMode(tensor.is_inference()):
-        twin = torch.empty(0, dtype=tensor.dtype, device="meta")
-        twin.set_(shared, offset, tensor.shape, tensor.stride())
-        torch._C._set_conj(twin, tensor.is_conj())
-        torch._C._set_neg(twin, tensor.is_neg())
+        copy = torch.empty(0, dtype=tensor.dtype, device="meta")
+        copy.set_(shared, offset, tensor.shape, tensor.stride())
+        torch._C._set_conj(copy, tensor.is_conj())
+        torch._C._set_neg(copy, tensor.is_neg())
         if tensor.requires_grad and not tensor.is_leaf:
-            _Computed.apply(twin, torch.empty(0, requires_grad=True))  # type: ignore[no-untyped-call, unused-ignore]
-        return twin.requires_grad_(tensor.requires_grad)
+            _Computed.apply(copy, torch.empty(0, requires_grad=True))  # type: ignore[no-untyped-call, unused-ignore]
+        return copy.requires_grad_(tensor.requires_grad)
 
 
 class _Computed(torch.autograd.Function):

@@ -52,12 +52,12 @@ def fingerprint(function: Callable[..., Any]) -> str | None:
 def _digest(function: FunctionType) -> str | None:
     try:
         # Given the function itself, `getsource` would look through any wrapper.
-        definition = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
+        tree = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
     except (OSError, SyntaxError):
         return None
-    if not isinstance(definition, ast.FunctionDef):
+    if not isinstance(tree, ast.FunctionDef):
         return None
-    return hashlib.sha256(repr(_essence(definition)).encode()).hexdigest()[:12]
+    return hashlib.sha256(repr(_essence(tree)).encode()).hexdigest()[:12]
 
 
 def _wrapped_by(function: object) -> Any:
@@ -77,10 +77,10 @@ def _home_of(function: object) -> str:
     return function.__globals__.get("__name__", "") if isinstance(function, FunctionType) else ""
 
 
-def _essence(definition: ast.FunctionDef) -> object:
-    statements = definition.body[1:] if ast.get_docstring(definition) else definition.body
+def _essence(tree: ast.FunctionDef) -> object:
+    statements = tree.body[1:] if ast.get_docstring(tree) else tree.body
     body = _AnnotationRemover().visit(ast.Module(statements, []))
-    arguments = definition.args
+    arguments = tree.args
     positional = [argument.arg for argument in (*arguments.posonlyargs, *arguments.args)]
     named = [*positional, *(argument.arg for argument in arguments.kwonlyargs)]
     relayed = _remove_relayed(body, named)

@@ -12,9 +12,9 @@ from typing import Any, ClassVar
 from torch import nn
 from torch.nn.modules import module as global_hooks
 
+from singe_ops._transformers.binder import ArgumentBinder
 from singe_ops._transformers.guard import Function, Guard
 from singe_ops._transformers.known_code import UnrecognisedError
-from singe_ops._transformers.signature import Signature
 
 # Where an instance may hold a `forward` of its own. accelerate wraps the first, and keeps the
 # original in the second.
@@ -30,11 +30,11 @@ class Replacement(nn.Module):
     """The class that it was mixed with."""
 
     fused_forward: Callable[..., Any]
-    """Computes what the stock `forward` does. `Signature` says how it gets its arguments."""
+    """Computes what the stock `forward` does. `ArgumentBinder` says how it gets its arguments."""
 
     _forward: ClassVar[Callable[..., Any]]
     _guard: ClassVar[Guard]
-    _signature: ClassVar[Signature]
+    _binder: ClassVar[ArgumentBinder]
     _modules: dict[str, Any]
 
     @classmethod
@@ -50,7 +50,7 @@ class Replacement(nn.Module):
         """
         if objection := cls._guard.check():
             raise UnrecognisedError(objection)
-        cls._signature = Signature(cls.stock.forward, cls.fused_forward)
+        cls._binder = ArgumentBinder(cls.stock.forward, cls.fused_forward)
         vars(cls._forward).clear()  # An earlier `forward` may have left a `__signature__`.
         functools.update_wrapper(cls._forward, cls.stock.forward)
 
@@ -134,7 +134,7 @@ def _guarded(stock: Any) -> Callable[..., Any]:
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         # A wrapper may hold on to this function after `unpatch`.
         if isinstance(self, Replacement) and self.matches_stock():
-            bound = self._signature.bind(args, kwargs)
+            bound = self._binder.bind(args, kwargs)
             if bound is not None:
                 return self.fused_forward(*bound[0], **bound[1])
         return stock.forward(self, *args, **kwargs)

@@ -64,12 +64,12 @@ def with_fused_partial(gate):
 def test_a_copy_runs_on_its_own_weights(make, duplicate):
     original = make(Gate())
     expected = original(X)
-    twin = duplicate(original)
-    nn.init.zeros_(twin.weight)
-    assert_close(twin(X), twin.offset)
+    copied = duplicate(original)
+    nn.init.zeros_(copied.weight)
+    assert_close(copied(X), copied.offset)
     assert_close(original(X), expected)
     if make is fuse or duplicate is copy.deepcopy:
-        assert len(singe_ops.plan(twin, X).launches) == 1
+        assert len(singe_ops.plan(copied, X).launches) == 1
 
 
 def test_a_module_with_a_forward_of_its_own_is_refused():

@@ -10,7 +10,7 @@ import torch
 
 import singe_ops
 from singe_ops import _native
-from singe_ops._plan.dry_run import Gpu, Rehearsal
+from singe_ops._plan.dry_run import DryRun, Gpu
 from tests.support.nvrtc import needs_nvrtc, new_kernel
 from tests.support.processes import run_python
 
@@ -68,9 +68,9 @@ def test_an_early_nvrtc_that_torch_did_not_load_compiles(tmp_path):
 
 
 def compile_for(architecture):
-    with Rehearsal(Gpu(architecture, 100, 1 << 20)) as rehearsal:
+    with DryRun(Gpu(architecture, 100, 1 << 20)) as dry_run:
         singe_ops.add(torch.empty(64, device="meta"), 1)
-    rehearsal.compile()
+    dry_run.compile()
 
 
 @needs_nvrtc

@@ -23,7 +23,7 @@ on_devices = on("portable", "cuda")
 
 
 def looped(function, in_dims=0):
-    """`vmap` over dim 0, by its definition."""
+    """`vmap` over dim 0, as a loop over the samples."""
 
     def mapped(*args):
         dims = in_dims if isinstance(in_dims, tuple) else (in_dims,) * len(args)

@@ -1,4 +1,4 @@
-"""Tiny random models of each family, and ways to compare a patched one with its stock twin."""
+"""Tiny random models of each family, and ways to compare a patched one with the stock one."""
 
 import copy
 import functools
@@ -64,7 +64,7 @@ def patched_copy(stock):
     return model
 
 
-def twins(*args, **kwargs):
+def stock_and_patched(*args, **kwargs):
     stock = build(*args, **kwargs)
     return stock, patched_copy(stock)
 

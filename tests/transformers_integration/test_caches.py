@@ -19,7 +19,7 @@ from tests.transformers_integration.models import (
     build,
     each_attention,
     ops_of,
-    twins,
+    stock_and_patched,
 )
 
 with_and_without_window = pytest.mark.parametrize("family", ["llama", "gemma3"])
@@ -53,28 +53,28 @@ def layout_of(tensor):
     ids=["beams", "static"],
 )
 def test_generation_modes(device, family, attention, options):
-    stock, patched = twins(family, attention, device)
+    stock, patched = stock_and_patched(family, attention, device)
     assert_same_generation(patched, stock, batch(device), **options)
     assert_same_generation(patched, stock, batch(device, padded=False), **options)
 
 
 @with_and_without_window
 def test_speculative_decoding_crops_the_cache(family):
-    stock, patched = twins(family)
+    stock, patched = stock_and_patched(family)
     inputs = {"input_ids": torch.tensor([[3, 4, 5, 3, 4, 6, 3, 4]])}
     assert_same_generation(patched, stock, inputs, assistant_model=build())
 
 
 @with_and_without_window
 def test_decoding_far_past_the_window(family):
-    stock, patched = twins(family)
+    stock, patched = stock_and_patched(family)
     assert_same_generation(patched, stock, batch(length=WINDOW), max_new_tokens=20)
 
 
 @with_and_without_window
 @each_attention
 def test_a_prompt_in_chunks_and_across_models(family, attention):
-    stock, patched = twins(family, attention)
+    stock, patched = stock_and_patched(family, attention)
     tokens = tokens_of(14)
     cache = DynamicCache()  # It makes its layers on demand, and none of them slides.
     models = [patched, patched, stock, patched, patched]
@@ -87,7 +87,7 @@ def test_a_prompt_in_chunks_and_across_models(family, attention):
 def test_the_cache_holds_what_stock_would(family):
     held = []
     tokens = tokens_of(12)
-    for model in twins(family):
+    for model in stock_and_patched(family):
         cache = prefilled(model, tokens[:, :3])
         for chunk in tokens[:, 3:].split([1, 6, 1, 1], dim=1):
             step(model, cache, chunk)
@@ -104,7 +104,7 @@ def test_the_cache_holds_what_stock_would(family):
 @on("portable", "cuda")
 @each_attention
 def test_cached_tensors_are_dense_and_outlast_later_calls(device, attention):
-    _, patched = twins("llama", attention, device)
+    _, patched = stock_and_patched("llama", attention, device)
     cache = DynamicCache(config=patched.config)
     seen = []
     for chunk in tokens_of(9).to(device).split([5, 1, 2, 1], dim=1):
@@ -119,7 +119,7 @@ def test_cached_tensors_are_dense_and_outlast_later_calls(device, attention):
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_copies_of_a_cache_go_their_own_ways(duplicate):
-    stock, patched = twins()
+    stock, patched = stock_and_patched()
     prompt, first, second, last = tokens_of(9).split([6, 1, 1, 1], dim=1)
     cache = prefilled(patched, prompt)
     branches = [(cache, first), (duplicate(cache), second)]
@@ -134,7 +134,7 @@ def test_copies_of_a_cache_go_their_own_ways(duplicate):
 def test_gradients_flow_through_the_cache(attention):
     gradients = []
     tokens = tokens_of(7)
-    for model in twins("llama", attention):
+    for model in stock_and_patched("llama", attention):
         cache = DynamicCache(config=model.config)
         for chunk in tokens.split([5, 1, 1], dim=1):
             logits = model(chunk, **{CACHE: cache}).logits
@@ -145,7 +145,7 @@ def test_gradients_flow_through_the_cache(attention):
 @with_and_without_window
 @each_attention
 def test_a_padded_decode_step_repeats_no_keys(family, attention):
-    _, patched = twins(family, attention)
+    _, patched = stock_and_patched(family, attention)
     inputs = batch(length=8)
     cache = prefilled(patched, inputs["input_ids"][:, :-1])
     last = inputs["input_ids"][:, -1:]
@@ -155,7 +155,7 @@ def test_a_padded_decode_step_repeats_no_keys(family, attention):
 
 
 def test_layers_share_one_conversion_of_the_mask():
-    _, patched = twins()
+    _, patched = stock_and_patched()
     inputs = batch()
     cache = prefilled(patched, inputs["input_ids"][:, :-1])
     last = inputs["input_ids"][:, -1:]
@@ -167,7 +167,7 @@ def test_layers_share_one_conversion_of_the_mask():
 def test_a_mask_updated_in_place_between_steps(mode):
     results = []
     tokens = tokens_of(6)
-    for model in twins():
+    for model in stock_and_patched():
         with mode():
             mask = torch.ones(3, 1, 1, 6, dtype=torch.bool)
             caches = [prefilled(model, tokens[:, :5]) for _ in range(2)]
@@ -184,7 +184,7 @@ def test_a_mask_updated_in_place_between_layers(mode):
 
     results = []
     tokens = tokens_of(6)
-    for model in twins():
+    for model in stock_and_patched():
         with mode():
             cache = prefilled(model, tokens[:, :5])
             model.model.layers[1].register_forward_pre_hook(hide_the_start, with_kwargs=True)
@@ -203,7 +203,7 @@ def test_a_mask_for_each_head(attention, length, dtype):
     mask = mask > 0.5 if dtype == torch.bool else mask.log()
     expected, actual = (
         step(model, prefilled(model, tokens[:, :5]), tokens[:, 5:], attention_mask=mask)
-        for model in twins("llama", attention)
+        for model in stock_and_patched("llama", attention)
     )
     assert_close(actual, expected)
 
@@ -216,7 +216,7 @@ def test_a_cache_of_another_class_does_its_own_update():
             self.updates += 1
             return super().update(*args, **kwargs)
 
-    _, patched = twins()
+    _, patched = stock_and_patched()
     cache = Counting(config=patched.config)
     step(patched, cache, tokens_of(3))
     assert cache.updates == LAYERS

@@ -17,7 +17,7 @@ from tests.transformers_integration.models import (
     each_family,
     logits_and_gradients,
     singe_ops_of,
-    twins,
+    stock_and_patched,
 )
 
 on_devices = on("portable", "cuda")
@@ -28,7 +28,7 @@ on_devices = on("portable", "cuda")
 @each_attention
 @pytest.mark.parametrize("padded", [False, True])
 def test_logits_and_gradients(device, family, attention, padded):
-    stock, patched = twins(family, attention, device)
+    stock, patched = stock_and_patched(family, attention, device)
     assert_same_training_step(patched.train(), stock.train(), batch(device, padded))
 
 
@@ -37,14 +37,14 @@ def test_logits_and_gradients(device, family, attention, padded):
 @each_attention
 @pytest.mark.parametrize("padded", [False, True])
 def test_greedy_generation(device, family, attention, padded):
-    stock, patched = twins(family, attention, device)
+    stock, patched = stock_and_patched(family, attention, device)
     assert_same_generation(patched, stock, batch(device, padded))
 
 
 @on("emulator")
 @pytest.mark.parametrize(("family", "attention"), [("llama", "sdpa"), ("gemma3", "eager")])
 def test_the_emulated_kernels(device, family, attention):
-    stock, patched = twins(family, attention, device)
+    stock, patched = stock_and_patched(family, attention, device)
     assert_same_training_step(patched, stock, batch(device), use_cache=False)
     assert_same_generation(patched, stock, batch(device), max_new_tokens=3)
 
@@ -53,7 +53,7 @@ def test_the_emulated_kernels(device, family, attention):
 @each_attention
 def test_bfloat16_is_as_accurate_as_stock(device, attention):
     """Padding fills whole rows of the eager mask with the lowest bfloat16."""
-    stock, patched = twins("llama", attention, device)
+    stock, patched = stock_and_patched("llama", attention, device)
     inputs = batch(device)
 
     @torch.no_grad()
@@ -69,7 +69,7 @@ def test_bfloat16_is_as_accurate_as_stock(device, attention):
 @each_attention
 def test_padded_decoding_in_bfloat16(device, attention):
     """Half types take other sdpa kernels than float32 does."""
-    stock, patched = (model.bfloat16() for model in twins("llama", attention, device))
+    stock, patched = (model.bfloat16() for model in stock_and_patched("llama", attention, device))
     inputs = batch(device)
     options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
     options["prefix_allowed_tokens_fn"] = lambda *_: [7]
@@ -84,7 +84,7 @@ def test_padded_decoding_in_bfloat16(device, attention):
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3"])
 @each_attention
 def test_autocast(device, family, attention):
-    stock, patched = twins(family, attention, device)
+    stock, patched = stock_and_patched(family, attention, device)
     inputs = batch(device)
 
     def results(model, enabled):
@@ -103,7 +103,7 @@ def test_autocast(device, family, attention):
 @each_family
 @each_attention
 def test_every_layer_runs_the_kernels(family, attention):
-    _, patched = twins(family, attention)
+    _, patched = stock_and_patched(family, attention)
     counts = singe_ops_of(patched, **batch())
     norms_per_layer = {"qwen3": 3, "gemma3": 5}.get(family, 1)
     assert counts.pop("rms_norm") == norms_per_layer * LAYERS + 1
@@ -131,7 +131,7 @@ def test_every_layer_runs_the_kernels(family, attention):
 )
 @each_attention
 def test_other_configurations(attention, overrides):
-    stock, patched = twins("llama", attention, **overrides)
+    stock, patched = stock_and_patched("llama", attention, **overrides)
     assert_same_training_step(patched, stock, batch(padded=False))
     assert_same_generation(patched, stock, batch())
 

@@ -22,7 +22,7 @@ from tests.transformers_integration.models import (
     logits_and_gradients,
     patched_copy,
     singe_ops_of,
-    twins,
+    stock_and_patched,
 )
 
 
@@ -47,7 +47,7 @@ def test_attention_weights_and_hidden_states(family, recorded_before):
 def test_attention_weights_have_their_gradients(device, autocast):
     results = []
     inputs = batch(device, padded=False)
-    for model in twins("llama", "eager", device, num_hidden_layers=1):
+    for model in stock_and_patched("llama", "eager", device, num_hidden_layers=1):
         with torch.autocast(device.type, torch.bfloat16, autocast):
             output = model(**inputs, output_attentions=True)
         (weights,) = output.attentions
@@ -62,7 +62,7 @@ def test_attention_weights_have_their_gradients(device, autocast):
 def test_rotary_frequencies_that_need_gradients(family):
     results = []
     inputs = batch(padded=False)
-    for model in twins(family):
+    for model in stock_and_patched(family):
         frequencies = [x.requires_grad_() for x in model.model.rotary_emb.buffers()]
         loss = model(**inputs).logits.mean()
         results.append(torch.autograd.grad(loss, frequencies, materialize_grads=True))
@@ -92,7 +92,7 @@ def test_hooks_see_what_they_saw(family, is_global):
         return seen
 
     inputs = batch(padded=False)
-    stock, patched = twins(family)
+    stock, patched = stock_and_patched(family)
     assert_close(record(patched), record(stock))
 
 
@@ -107,7 +107,7 @@ def test_hooks_see_what_they_saw(family, is_global):
     ],
 )
 def test_a_hook_on_a_module_that_would_be_fused_away(name, register, hook):
-    stock, patched = twins()
+    stock, patched = stock_and_patched()
     for model in (stock, patched):
         getattr(model.model.layers[0].get_submodule(name), register)(hook)
     assert_same_training_step(patched, stock, batch())
@@ -117,7 +117,7 @@ def test_a_hook_on_a_module_that_would_be_fused_away(name, register, hook):
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(family, attention, reentrant):
-    stock, patched = twins(family, attention)
+    stock, patched = stock_and_patched(family, attention)
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
     calls = []
     patched.model.layers[0].mlp.register_forward_pre_hook(lambda *_: calls.append(None))
@@ -126,7 +126,7 @@ def test_gradient_checkpointing(family, attention, reentrant):
 
 
 def test_a_layer_that_runs_stock_code_is_checkpointed_once(monkeypatch):
-    stock, patched = twins()
+    stock, patched = stock_and_patched()
     patched.gradient_checkpointing_enable({"use_reentrant": True})
     layer = type(stock.model.layers[0])
     monkeypatch.setattr(layer, "forward", doubled(layer.forward))
@@ -140,7 +140,7 @@ def test_a_layer_that_runs_stock_code_is_checkpointed_once(monkeypatch):
 def test_attention_dropout(attention):
     results = []
     inputs = batch()
-    for model in twins("llama", attention, attention_dropout=0.5):
+    for model in stock_and_patched("llama", attention, attention_dropout=0.5):
         torch.manual_seed(1)
         results.append(logits_and_gradients(model.train(), inputs))
     assert_close(*results)
@@ -187,7 +187,7 @@ def test_weights_that_accelerate_offloads(patch_first):
 
 
 def test_the_attention_implementation_may_change_later():
-    stock, patched = twins()
+    stock, patched = stock_and_patched()
     for model in (stock, patched):
         model.set_attn_implementation("eager")
     assert singe_ops_of(patched, **batch())["masked_softmax"] == LAYERS
@@ -218,7 +218,7 @@ def test_a_registered_attention_function_gets_every_keyword(family, monkeypatch)
 def test_a_layer_called_directly(keyword):
     results = []
     x, positions = torch.randn(2, 3, 32), torch.arange(3)[None]
-    for model in twins():
+    for model in stock_and_patched():
         cache = transformers.DynamicCache(config=model.config)
         args, kwargs = ((), {keyword: cache}) if keyword else ((None, positions, cache), {})
         tables = model.model.rotary_emb(x, positions)
@@ -231,7 +231,7 @@ def test_forward_mode_through_a_model_with_a_cache():
     x, tangent = torch.randn(2, 2, 4, 32)
     expected, actual = (
         torch.func.jvp(lambda x, model=model: model(inputs_embeds=x).logits, (x,), (tangent,))
-        for model in (model.requires_grad_(False) for model in twins("llama", "eager"))
+        for model in (model.requires_grad_(False) for model in stock_and_patched("llama", "eager"))
     )
     assert_close(actual, expected)
 
@@ -243,18 +243,20 @@ class TestCompile:
 
     @pytest.mark.parametrize(("family", "attention"), [("llama", "sdpa"), ("gemma3", "eager")])
     def test_training_in_one_graph(self, family, attention):
-        stock, patched = twins(family, attention)
+        stock, patched = stock_and_patched(family, attention)
         patched.compile(backend="aot_eager", fullgraph=True)
         assert_same_training_step(patched, stock, batch(), use_cache=False)
 
     @pytest.mark.parametrize("cache", ["dynamic", "static"])
     def test_generation_in_one_graph_a_step(self, cache):
-        stock, patched = twins("qwen3", num_hidden_layers=1, layer_types=["full_attention"])
+        stock, patched = stock_and_patched(
+            "qwen3", num_hidden_layers=1, layer_types=["full_attention"]
+        )
         patched.forward = torch.compile(patched.forward, backend="aot_eager", fullgraph=True)
         assert_same_generation(patched, stock, batch(), cache_implementation=cache)
 
     def test_inductor(self):
-        stock, patched = twins("llama", "eager", num_hidden_layers=1)
+        stock, patched = stock_and_patched("llama", "eager", num_hidden_layers=1)
         inputs = batch(padded=False) | {"use_cache": False}
         with torch.no_grad():
             actual = torch.compile(patched, fullgraph=True)(**inputs).logits

@@ -21,7 +21,7 @@ from tests.transformers_integration.models import (
     doubled,
     each_family,
     singe_ops_of,
-    twins,
+    stock_and_patched,
 )
 
 
@@ -75,7 +75,7 @@ def test_patching_twice_and_unpatching(family):
 
 
 def test_unpatch_refuses_to_discard_a_later_change_of_class():
-    _, patched = twins()
+    _, patched = stock_and_patched()
     torch.nn.utils.parametrize.register_parametrization(
         patched.model.norm, "weight", torch.nn.Tanh()
     )
@@ -84,7 +84,7 @@ def test_unpatch_refuses_to_discard_a_later_change_of_class():
 
 
 def test_state_and_saved_files_are_stock(tmp_path):
-    stock, patched = twins("gemma3")
+    stock, patched = stock_and_patched("gemma3")
     assert repr(patched) == repr(stock)
     torch.testing.assert_close(patched.state_dict(), stock.state_dict(), rtol=0, atol=0)
     for name, model in (("stock", stock), ("patched", patched)):
@@ -102,14 +102,14 @@ def pickled(model):
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
 def test_a_copy_is_patched_and_independent(duplicate):
-    stock, patched = twins()
-    twin, inputs = duplicate(patched), batch()
+    stock, patched = stock_and_patched()
+    copied, inputs = duplicate(patched), batch()
     counts = singe_ops_of(patched, **inputs)
     singe_ops.unpatch(patched)
     for parameter in patched.parameters():
         parameter.data.zero_()
-    assert singe_ops_of(twin, **inputs) == counts
-    assert_same_generation(twin, stock, inputs)
+    assert singe_ops_of(copied, **inputs) == counts
+    assert_same_generation(copied, stock, inputs)
 
 
 def test_pickles_name_what_earlier_releases_named():
@@ -130,7 +130,7 @@ def test_pickles_name_what_earlier_releases_named():
 
 
 def test_a_copy_made_under_other_code_runs_that_code(monkeypatch):
-    stock, patched = twins()
+    stock, patched = stock_and_patched()
     monkeypatch.setattr(
         modeling_llama.LlamaMLP, "forward", doubled(modeling_llama.LlamaMLP.forward)
     )

@@ -22,7 +22,7 @@ from tests.transformers_integration.models import (
     doubled,
     patched_copy,
     singe_ops_of,
-    twins,
+    stock_and_patched,
 )
 
 ATTENTION, MLP = "model.layers.0.self_attn", "model.layers.0.mlp"
@@ -65,7 +65,7 @@ def test_before_the_patch(monkeypatch, owner, name, left, kind):
 
 @each_function
 def test_after_the_patch(monkeypatch, owner, name, left, kind):
-    (stock, patched), inputs = twins(*kind), batch()
+    (stock, patched), inputs = stock_and_patched(*kind), batch()
     counts = singe_ops_of(patched, **inputs)
     with monkeypatch.context() as replacing:
         replacing.setattr(owner, name, doubled(getattr(owner, name)))
@@ -84,7 +84,7 @@ def test_after_the_patch(monkeypatch, owner, name, left, kind):
 )
 def test_after_compiling(monkeypatch, owner, name):
     torch.compiler.reset()
-    stock, patched = twins(num_hidden_layers=1)
+    stock, patched = stock_and_patched(num_hidden_layers=1)
     inputs = batch(padded=False) | {"use_cache": False}
     compiled = torch.compile(patched, backend="eager", fullgraph=True)
     assert_close(compiled(**inputs).logits, stock(**inputs).logits)
@@ -102,7 +102,7 @@ def test_another_sdpa_gets_the_stock_arguments(monkeypatch, padded):
         return original(*args, **kwargs)
 
     calls, original = [], functional.scaled_dot_product_attention
-    stock, patched = twins()
+    stock, patched = stock_and_patched()
     monkeypatch.setattr(functional, "scaled_dot_product_attention", recording)
     assert_same_generation(patched, stock, batch(padded=padded), max_new_tokens=3)
     assert len(calls) == 2 * 3 * LAYERS
@@ -110,13 +110,13 @@ def test_another_sdpa_gets_the_stock_arguments(monkeypatch, padded):
 
 
 def test_another_forward_may_take_other_arguments(monkeypatch):
-    _, patched = twins()
+    _, patched = stock_and_patched()
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda _, *args, **kw: (args, kw))
     assert patched.model.layers[0].mlp(1, 2, scale=3) == ((1, 2), {"scale": 3})
 
 
 def test_a_cache_update(monkeypatch):
-    stock, patched = twins()
+    stock, patched = stock_and_patched()
     layer = cache_utils.DynamicLayer
     monkeypatch.setattr(layer, "update", doubled(layer.update))
     assert_same_generation(patched, stock, batch())
@@ -139,7 +139,7 @@ def test_a_function_that_an_instance_holds(patch_first, path, name):
 
 
 def test_the_forward_of_the_patched_class(monkeypatch):
-    (stock, patched), inputs = twins(), batch()
+    (stock, patched), inputs = stock_and_patched(), batch()
     logits = []
     for model in (stock, patched):
         kind = type(model.model.norm)

@@ -12,7 +12,7 @@ from tests.transformers_integration.models import (
     assert_close,
     each_family,
     singe_ops_of,
-    twins,
+    stock_and_patched,
 )
 
 each_module = pytest.mark.parametrize(
@@ -22,7 +22,7 @@ each_module = pytest.mark.parametrize(
 
 def modules_and_keywords(path):
     """The stock module, the patched one, and valid arguments by name."""
-    stock, patched = (model.model.get_submodule(path) for model in twins())
+    stock, patched = (model.model.get_submodule(path) for model in stock_and_patched())
     x, tables = torch.randn(2, 3, 32), tuple(torch.randn(2, 2, 3, HEAD_DIM))
     values = {"position_ids": torch.arange(3)[None], "position_embeddings": tables}
     first, *others = inspect.signature(stock.forward).parameters
@@ -31,7 +31,7 @@ def modules_and_keywords(path):
 
 @each_family
 def test_signatures_are_stock(family):
-    stock, patched = twins(family)
+    stock, patched = stock_and_patched(family)
     for expected, actual in zip(stock.modules(), patched.modules(), strict=True):
         assert inspect.signature(actual.forward) == inspect.signature(expected.forward)
         assert inspect.signature(type(actual).forward) == inspect.signature(type(expected).forward)

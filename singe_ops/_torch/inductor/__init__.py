@@ -1,6 +1,6 @@
 """Dissolves singe ops into Inductor's graph, wherever fusing with their neighbours is faster.
 
-`definition` traces a call's definition in ATen ops, `cost` decides whether that beats the kernel,
+`decomposition` traces a call into ATen ops, `cost` decides whether that beats the kernel,
 and `dissolve` is the graph pass. Only Inductor runs it, so export and other backends keep the ops.
 """
 

@@ -33,13 +33,13 @@ _FUSIBLE_OPS = {aten.cat, aten.constant_pad_nd, aten.copy, aten.copy_, aten.inde
 _FUSIBLE_OPS |= {aten.embedding, aten.index_put, aten.slice_scatter, aten.select_scatter}
 
 
-def kernel_is_faster(call: fx.Node, definition: fx.Graph) -> bool:
+def kernel_is_faster(call: fx.Node, decomposition: fx.Graph) -> bool:
     if not any(result.is_cuda for result in tensors_of(call)):
         return False
     traffic = sum(map(_bytes, [call, *call.all_input_nodes]))
     # The kernel hides the host's time, unless other launches may be waiting for the host.
     waiting = _CALL_BYTES if _has_company(call) else max(_CALL_BYTES - traffic, 0)
-    return traffic * _loss(definition) > _saved_by_fusing(call) + waiting
+    return traffic * _loss(decomposition) > _saved_by_fusing(call) + waiting
 
 
 def _has_company(call: fx.Node) -> bool:
@@ -50,11 +50,11 @@ def _has_company(call: fx.Node) -> bool:
     )
 
 
-def _loss(definition: fx.Graph) -> float:
+def _loss(decomposition: fx.Graph) -> float:
     losses = [_USUAL_LOSS]
     long_reductions: set[fx.Node] = set()
     after_long_reduction: set[fx.Node] = set()
-    for node in definition.nodes:
+    for node in decomposition.nodes:
         if (long_reductions | after_long_reduction).intersection(node.all_input_nodes):
             after_long_reduction.add(node)
         if node.target is aten.cat.default and len(node.all_input_nodes) > _MOST_FUSED_PIECES:

@@ -14,7 +14,7 @@ from torch._inductor.fx_passes import joint_graph
 
 from singe_ops import _native
 from singe_ops._torch.inductor.cost import kernel_is_faster
-from singe_ops._torch.inductor.definition import definition_of
+from singe_ops._torch.inductor.decomposition import decomposition_of
 from singe_ops._torch.inductor.nodes import is_singe, source_of
 from singe_ops._torch.inductor.ties import calls_that_find_ties
 
@@ -45,13 +45,13 @@ def dissolve(graph: fx.Graph) -> int:
     exact: set[fx.Node] = set()
     try:
         for call in [] if _keeps_ops() else list(filter(is_singe, graph.nodes)):
-            if call in exact or not (definition := definition_of(call)):
+            if call in exact or not (decomposition := decomposition_of(call)):
                 continue
-            if ties := calls_that_find_ties(call, definition):
+            if ties := calls_that_find_ties(call, decomposition):
                 exact.update(ties)
-            elif not kernel_is_faster(call, definition):
+            elif not kernel_is_faster(call, decomposition):
                 count += 1  # first, so that Inductor also tidies a graph that is changed in part
-                _replace(call, definition)
+                _replace(call, decomposition)
     except Exception as error:  # Tracing uses private names of torch, which any release may change.
         # All later calls stay too, since they may have to find the ties of this one.
         _warn_once(error)
@@ -82,19 +82,21 @@ def _keeps_ops() -> bool:
 
 @functools.cache
 def _digest() -> str:
-    """Of all the code that shapes a graph: derivatives, definitions, rules and this pass."""
+    """Of all the code that shapes a graph: derivatives, decompositions, rules and this pass."""
     digest = hashlib.sha256()
     for path in [_native.LIBRARY, *sorted(Path(_native.__file__).parents[1].rglob("*.py"))]:
         digest.update(path.read_bytes())
     return digest.hexdigest()
 
 
-def _replace(call: fx.Node, definition: fx.Graph) -> None:
+def _replace(call: fx.Node, decomposition: fx.Graph) -> None:
     graph = call.graph
-    copies = dict(zip(definition.find_nodes(op="placeholder"), call.all_input_nodes, strict=True))
+    copies = dict(
+        zip(decomposition.find_nodes(op="placeholder"), call.all_input_nodes, strict=True)
+    )
     given = set(copies)
     with graph.inserting_before(call):
-        values: Any = graph.graph_copy(definition, copies)
+        values: Any = graph.graph_copy(decomposition, copies)
     inherited = {key: value for key, value in call.meta.items() if key not in _OWN_META}
     for original, copy in copies.items():
         if original not in given:

@@ -16,9 +16,9 @@ _ops: Any = torch.ops
 _EXTREMES = (_ops.aten.amax.default, _ops.aten.amin.default)
 
 
-def calls_that_find_ties(call: fx.Node, definition: fx.Graph) -> list[fx.Node]:
+def calls_that_find_ties(call: fx.Node, decomposition: fx.Graph) -> list[fx.Node]:
     """If a result of `call` is a maximum or a minimum, the programs that compare with it."""
-    results = definition.output_node().all_input_nodes
+    results = decomposition.output_node().all_input_nodes
     return list(filter(_tests_equality, readers_of(call))) if any(map(_is_extreme, results)) else []
 
 

@@ -43,10 +43,10 @@ class Call:
         """Raises what the op would for one sample, so that a rule may trust the arguments."""
 
         def shapes() -> list[torch.Size]:
-            twins = pytree.tree_map_only(
+            meta_copies = pytree.tree_map_only(
                 Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), self.arguments
             )
-            return [result.shape for result in _tensors_in(self.op(**twins))]
+            return [result.shape for result in _tensors_in(self.op(**meta_copies))]
 
         self.shapes = unobserved(shapes)
         if "out" in self.arguments and self.shapes[0] != self["out"].shape:

@@ -186,7 +186,7 @@ def test_a_pass_that_fails_warns_once_and_keeps_the_ops(monkeypatch):
     def moved(call):
         raise AttributeError("a private name has moved")
 
-    monkeypatch.setattr(dissolve, "definition_of", moved)
+    monkeypatch.setattr(dissolve, "decomposition_of", moved)
     monkeypatch.setattr(dissolve, "_has_warned", False)
     with pytest.warns(RuntimeWarning, match="a private name has moved") as caught:
         for size in (3, 4):

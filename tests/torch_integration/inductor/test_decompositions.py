@@ -32,7 +32,7 @@ class Dissolved(torch.fx.Interpreter):
 
 
 @each_op(lambda op: not op.updates and op.name not in ALWAYS_STAY)
-def test_a_definition_has_the_ops_values_and_strides(op):
+def test_a_decomposition_has_the_ops_values_and_strides(op):
     for sample in share(op.samples(), "portable", f"dissolved {op}", portable=4):
 
         def call(*tensors, sample=sample):

@@ -7,7 +7,7 @@ from typing import Any
 from singe_ops._transformers.fingerprint import closure_of, decorators_and_body
 
 
-class Signature:
+class ArgumentBinder:
     """Turns a call of the method `stock` into one of `fused`.
 
     `fused` takes the first parameters of `stock` by position, and any others by their stock names.

@@ -1,4 +1,4 @@
-"""The definition of one call in ATen ops, as a graph in the form that Inductor takes.
+"""The decomposition of one call in ATen ops, as a graph in the form that Inductor takes.
 
 It is the code that runs the op on devices without kernels, traced on the call's fake tensors.
 """
@@ -30,12 +30,12 @@ _DTYPES = {
 }
 
 
-def definition_of(call: fx.Node) -> fx.Graph | None:
+def decomposition_of(call: fx.Node) -> fx.Graph | None:
     """A graph from `call.all_input_nodes` to the call's results, if Inductor can compute them."""
     op: Any = call.target
     values = [node.meta["val"] for node in call.all_input_nodes]
 
-    def define(*given: Any) -> list[Tensor]:
+    def decompose(*given: Any) -> list[Tensor]:
         by_node = dict(zip(call.all_input_nodes, given, strict=True))
         args, kwargs = fx.map_arg((call.args, call.kwargs), by_node.__getitem__)
 
@@ -52,7 +52,7 @@ def definition_of(call: fx.Node) -> fx.Graph | None:
     result: Any = tensors_of(call)[0]
     try:
         with result.fake_mode, enable_python_dispatcher(), torch.no_grad():
-            graph: fx.Graph = make_fx(define, select_decomp_table())(*values).graph
+            graph: fx.Graph = make_fx(decompose, select_decomp_table())(*values).graph
     except GuardOnDataDependentSymNode:
         return None
     graph.eliminate_dead_code()
