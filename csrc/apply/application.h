@@ -1,21 +1,13 @@
-// A program applied to tensors and numbers: the one path of all elementwise ops, reductions and
-// fused functions.
+// A program applied to tensors and numbers: the one path of all elementwise ops, reductions, norms
+// and fused functions.
 #pragma once
+
+#include <forward_list>
 
 #include "dispatch/definition.h"
 #include "plan/problem.h"
 
 namespace singe {
-
-using DimSet = std::bitset<64>;
-
-// The dims that the reducing outputs of a program reduce.
-struct Reducing {
-  std::optional<c10::SmallVector<int64_t, 6>> dims;  // all, if there is no list
-  bool keepdim = false;
-
-  DimSet of_rank(int rank) const;
-};
 
 // How a new result is laid out.
 enum class Strides { kFollowOperands, kContiguous, kLikeInput };
@@ -23,64 +15,63 @@ enum class Strides { kFollowOperands, kContiguous, kLikeInput };
 struct Application {
   const Program* program;
   c10::SmallVector<const IValue*, 6> operands;  // for each input of the program
-  Reducing reducing = {};
   Strides strides = Strides::kFollowOperands;
+  std::forward_list<IValue> own_numbers = {};  // the operands that are no arguments of the op
 
-  TensorRefs tensors_of(std::span<const int> inputs) const;
-};
-
-// Outputs that share a launch, and a derived program: elementwise ones of one shape, or a single
-// reduction.
-struct Group {
-  Sizes sizes;  // before any reduction
-  bool reduces;
-  c10::SmallVector<int, 4> outputs = {};
-
-  const Subprogram& part_of(const Program& program) const {
-    return select(program, {outputs.begin(), outputs.end()});
+  void add_number(IValue number) {
+    operands.push_back(&own_numbers.emplace_front(std::move(number)));
   }
+
+  // The order of a reduction that is a norm.
+  double order_of(const Node& norm) const;
 };
 
-using Groups = c10::SmallVector<Group, 1>;
-
-// Adds an output of `program` to the group that it belongs in, which may be a new one.
-void add_to_group(Groups& groups, const Program& program, int output, Sizes sizes);
+// `part`, applied to those of `operands` that it reads.
+Application applying(const Subprogram& part, c10::ArrayRef<const IValue*> operands);
 
 // Makes a result for each output of the program, and fills it.
 void run(Call& call, const Application& application);
 
-// The operands that are tensors must be those of `arguments`, in order.
+// The operands that are tensors must be those of the op's arguments, in order.
 Derivative derive(const Application& application, const TensorFlags& wanted);
 
+// The arguments with which `singe::fused` computes the same.
+torch::jit::Stack fused_arguments(const Application& application);
+
+// An op that applies a program. It gets its derivatives, and its rules for vmap and DTensor, from
+// that. `prepare(arguments, out)` checks the op's own rules, and says what to apply; `out` is the
+// tensor that the caller gave for the first result, if any.
+template <class Prepare>
+Definition program_op(std::string name, std::string overload, std::string parameters,
+                      Prepare prepare, std::string returns = "Tensor") {
+  return {
+      .name = std::move(name),
+      .overload = std::move(overload),
+      .parameters = std::move(parameters),
+      .returns = std::move(returns),
+      .run = [prepare](Call& call) { run(call, prepare(call.arguments, call.destination())); },
+      .derive =
+          [prepare](Arguments arguments, const TensorFlags& wanted) {
+            return derive(prepare(arguments, nullptr), wanted);
+          },
+      .lower =
+          [prepare](const Call& call) {
+            return fused_arguments(prepare(call.arguments, call.destination()));
+          },
+  };
+}
+
 // Calls `singe::fused`, so that autograd and tracing see it.
-Tensors call_program(const Subprogram& part, c10::ArrayRef<IValue> arguments,
-                     const Reducing& reducing = {});
+Tensors call_program(const Application& application);
 
 // The sum of `tensor` over `dims`, in `dtype`.
-Tensor sum_over(const Tensor& tensor, Reducing dims, ScalarType dtype);
+Tensor sum_over(const Tensor& tensor, DimMask dims, bool keepdim, ScalarType dtype);
 
-// The program that sums one tensor.
-const Program& summation(ScalarType from, ScalarType to);
+// The program of that sum.
+const Program& summation(ScalarType from, ScalarType to, DimMask dims, bool keepdim);
 
 // The dims along which an operand of `sizes` is repeated to fill `full`.
-Reducing repeated_dims(c10::SymIntArrayRef sizes, c10::SymIntArrayRef full);
-
-// Fills `outputs` with the values of a program that has the one shape `sizes` before it reduces.
-void evaluate(const Application& application, c10::SymIntArrayRef sizes,
-              c10::ArrayRef<Tensor> outputs);
-
-// The same for groups that have one shape, of which some are sums, in one pass over the operands.
-// False, with nothing done, if no kernel can do that well.
-bool evaluate_with_sums(const Application& application, c10::ArrayRef<Group> groups,
-                        c10::ArrayRef<Tensor> results);
-
-// `part`, applied to those of `operands` that it reads.
-Application applying(const Subprogram& part, c10::ArrayRef<const IValue*> operands,
-                     Reducing reducing);
-
-// What `evaluate` asks of the planner.
-Problem describe(const Application& application, c10::IntArrayRef sizes,
-                 c10::ArrayRef<Tensor> outputs);
+DimMask repeated_dims(c10::SymIntArrayRef sizes, c10::SymIntArrayRef full);
 
 // Copies `source` to `destination`, broadcasting and converting.
 void copy_into(const Tensor& destination, const Tensor& source);

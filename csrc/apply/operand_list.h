@@ -9,13 +9,13 @@
 namespace singe {
 
 // One word that tells apart the programs of a few inputs.
-uint64_t signature_of(c10::ArrayRef<ProgramInput> inputs);
+uint64_t key_of(c10::ArrayRef<ProgramInput> inputs);
 
 // The program that `build` makes of a few inputs. `key` tells apart the builds of one type.
 template <class Key, class Build>
 const Program& built_once(Key key, c10::ArrayRef<ProgramInput> inputs, Build build) {
   static auto& programs = *new Memo<std::pair<Key, uint64_t>, const Program*>;
-  return *programs.get(std::pair(key, signature_of(inputs)), [&] {
+  return *programs.get(std::pair(key, key_of(inputs)), [&] {
     Builder builder(default_float());
     std::vector<Value> values;
     for (const ProgramInput& input : inputs) values.push_back(builder.input(input));
@@ -28,24 +28,23 @@ class OperandList {
  public:
   using Build = void (*)(Builder&, std::span<const Value> inputs);
 
-  // The value must outlive the list.
+  // The value must outlive the application.
   void add(const IValue& operand);
-  void add_number(const SymInt& number) { add(numbers_[number_count_++] = number); }
-  // Each element's position along `dim`, which counts from the end.
-  void add_position(int dim);
+  void add_number(const SymInt& number);
+  void add_iota(DimMask dim, const SymInt& length);
 
-  // Ops that torch lacks give contiguous results. It must not outlive the list.
-  Application applying(Build build) const {
-    return {&built_once(build, inputs_, build), operands_, {}, Strides::kContiguous};
+  // Uses the list up.
+  Application applying(Build build) {
+    application_.program = &built_once(build, inputs_, build);
+    return std::move(application_);
   }
 
  private:
-  static constexpr size_t kMostInputs = 7;  // that fit in a signature
+  static constexpr size_t kMostInputs = 7;  // that fit in a key
 
-  decltype(Application::operands) operands_;
+  // Ops that torch lacks give contiguous results.
+  Application application_ = {nullptr, {}, Strides::kContiguous};
   c10::SmallVector<ProgramInput, kMostInputs> inputs_;
-  std::array<IValue, 3> numbers_;  // the operands that are not arguments of the op
-  size_t number_count_ = 0;
 };
 
 }  // namespace singe

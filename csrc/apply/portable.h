@@ -5,8 +5,7 @@
 
 namespace singe {
 
-void evaluate_portably(const Application& application, c10::SymIntArrayRef sizes,
-                       c10::ArrayRef<Tensor> outputs);
+void evaluate_portably(const Application& application, c10::ArrayRef<Tensor> results);
 
 // ATen has almost no arithmetic for uint16, uint32 and uint64. While a program runs they are held
 // in int64, the widest as its bits.
@@ -20,8 +19,7 @@ inline Tensor flip_sign(const Tensor& bits) {
 // One operation on arguments of `dtype`.
 Tensor portable_operation(Op op, DType dtype, c10::ArrayRef<Tensor> arguments);
 
-// The reduction of held values of `dtype`.
-Tensor portable_reduction(const ProgramOutput& output, DType dtype, const Tensor& values,
-                          const Reducing& reducing);
+// A reduction of held values of `dtype`, which keeps its dims. `order` is that of a norm.
+Tensor portable_reduction(const Node& reduction, DType dtype, const Tensor& values, double order);
 
 }  // namespace singe

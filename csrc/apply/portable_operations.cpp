@@ -10,7 +10,7 @@ namespace {
 Tensor fused_multiply_add(const Tensor& a, const Tensor& b, const Tensor& c) {
   if (is_traced() && a.is_floating_point()) {
     torch::jit::Stack stack = {a, b, c};
-    c10::Dispatcher::singleton().findSchemaOrThrow("prims::fma", "").callBoxed(stack);
+    find_op("prims::fma").callBoxed(stack);
     return stack[0].toTensor();
   }
   if (a.scalar_type() == at::kFloat && !a.is_mps()) {
@@ -128,6 +128,15 @@ Tensor choose(const Tensor& condition, const Tensor& a, const Tensor& b) {
   return viewed_as(at::where(condition, viewed_as(a, bits), viewed_as(b, bits)), a.scalar_type());
 }
 
+Tensor call_aten(Op op, c10::ArrayRef<Tensor> arguments) {
+  const c10::OperatorHandle& handle = find_op("aten::" + std::string(traits(op).aten));
+  torch::jit::Stack stack(arguments.begin(), arguments.end());
+  for (const c10::Argument& option : c10::ArrayRef(handle.schema().arguments()).slice(stack.size()))
+    stack.push_back(*option.default_value());
+  handle.callBoxed(stack);
+  return stack[0].toTensor();
+}
+
 }  // namespace
 
 Tensor portable_operation(Op op, DType dtype, c10::ArrayRef<Tensor> arguments) {
@@ -135,26 +144,10 @@ Tensor portable_operation(Op op, DType dtype, c10::ArrayRef<Tensor> arguments) {
   if (dtype == DType::U64) {
     if (std::optional<Tensor> result = unsigned_operation(op, a, b)) return *result;
   }
-  // clang-format off
-#define SINGE_UNARY(name) case Op::name: return at::name(a);
-#define SINGE_BINARY(name) case Op::name: return at::name(a, b);
+  if (!traits(op).aten.empty()) return call_aten(op, arguments);
   switch (op) {
-    SINGE_BINARY(add) SINGE_BINARY(sub) SINGE_BINARY(mul) SINGE_BINARY(div) SINGE_BINARY(pow)
-    SINGE_BINARY(hypot) SINGE_BINARY(atan2) SINGE_BINARY(logaddexp) SINGE_BINARY(xlogy)
-    SINGE_BINARY(maximum) SINGE_BINARY(minimum)
-    SINGE_BINARY(eq) SINGE_BINARY(ne) SINGE_BINARY(lt) SINGE_BINARY(le) SINGE_BINARY(gt)
-    SINGE_BINARY(ge) SINGE_BINARY(bitwise_and) SINGE_BINARY(bitwise_or) SINGE_BINARY(bitwise_xor)
-    SINGE_UNARY(neg) SINGE_UNARY(abs) SINGE_UNARY(sign) SINGE_UNARY(floor) SINGE_UNARY(ceil)
-    SINGE_UNARY(trunc) SINGE_UNARY(round) SINGE_UNARY(relu) SINGE_UNARY(reciprocal)
-    SINGE_UNARY(sqrt) SINGE_UNARY(rsqrt) SINGE_UNARY(exp) SINGE_UNARY(expm1) SINGE_UNARY(log)
-    SINGE_UNARY(log1p) SINGE_UNARY(sin) SINGE_UNARY(cos) SINGE_UNARY(tanh) SINGE_UNARY(erf)
-    SINGE_UNARY(sigmoid) SINGE_UNARY(silu) SINGE_UNARY(gelu) SINGE_UNARY(bitwise_not)
-    SINGE_UNARY(isnan) SINGE_UNARY(isinf) SINGE_UNARY(isfinite)
     case Op::where: return choose(a, b, c);
-    case Op::clamp_min: return at::maximum(a, b);
-    case Op::clamp_max: return at::minimum(a, b);
     case Op::gelu_tanh: return at::gelu(a, "tanh");
-    case Op::lerp: return at::lerp(a, b, c);
     case Op::fma: return fused_multiply_add(a, b, c);
     case Op::pow_number: return power_of_number(a, b);
     case Op::bitwise_left_shift:
@@ -166,16 +159,8 @@ Tensor portable_operation(Op op, DType dtype, c10::ArrayRef<Tensor> arguments) {
       if (dtype == DType::U8)
         return integer_division(op, a.to(at::kShort), b.to(at::kShort)).to(at::kByte);
       return is_in(dtype, kFloat) ? float_division(op, a, b) : integer_division(op, a, b);
-    case Op::row_sum:
-    case Op::row_max:
-    case Op::input:
-    case Op::constant:
-    case Op::cast: break;
+    default: TORCH_INTERNAL_ASSERT(false, traits(op).name, " has no decomposition");
   }
-#undef SINGE_UNARY
-#undef SINGE_BINARY
-  // clang-format on
-  TORCH_INTERNAL_ASSERT(false, traits(op).name, " is no operation on tensors");
 }
 
 }  // namespace singe

@@ -1,4 +1,5 @@
 #include "apply/portable.h"
+#include "apply/shapes.h"
 #include "backend/backend.h"
 #include "tensor/dtypes.h"
 
@@ -24,15 +25,16 @@ Tensor convert(const Tensor& value, DType from, DType to) {
 
 at::Scalar constant_of(const Node& node) {
   if (node.dtype == DType::F64) return std::bit_cast<double>(node.payload);
-  return node.dtype == DType::Bool ? at::Scalar(node.payload != 0) : at::Scalar(node.payload);
+  return node.dtype == DType::Bool ? at::Scalar(node.payload != 0)
+                                   : at::Scalar(int64_t(node.payload));
 }
 
 // Nodes that depend on plain numbers alone are computed at once, on the CPU and out of any tracer's
 // sight: not every device has float64, and a compiler should see constants.
 class Interpreter {
  public:
-  Interpreter(const Application& application, c10::SymIntArrayRef sizes, c10::Device device)
-      : application_(application), program_(*application.program), sizes_(sizes), device_(device) {
+  Interpreter(const Application& application, c10::Device device)
+      : application_(application), program_(*application.program), device_(device) {
     std::vector<int> uses(program_.nodes.size());
     for (const ProgramOutput& output : program_.outputs) ++uses[output.node];
     for (const Node& node : program_.nodes) {
@@ -50,22 +52,19 @@ class Interpreter {
   }
 
   Tensor result(const ProgramOutput& output) const {
-    const DType dtype = program_.nodes[output.node].dtype;
     const Tensor value = placed(output.node);
-    if (output.combiner == Combiner::none) return value;
-    const Tensor reduced =
-        portable_reduction(output, dtype, value.expand_symint(sizes_), application_.reducing);
-    return convert(reduced,
-                   is_held_in_int64(dtype) && !finds_position(output.combiner)
-                       ? dtype
-                       : dtype_of(reduced.scalar_type()),
-                   output.dtype);
+    std::vector<int64_t> squeezed;
+    for (int dim = 0; output.squeezed && dim < value.dim(); ++dim) {
+      if (value.dim() - dim <= 64 && output.squeezed >> (value.dim() - 1 - dim) & 1)
+        squeezed.push_back(dim);
+    }
+    return squeezed.empty() ? value : value.squeeze(squeezed);
   }
 
  private:
   bool is_constant(const Node& node) const {
     if (node.op != Op::input) {
-      return !is_row_step(node.op) &&
+      return !node.reduces() &&
              std::ranges::all_of(node.arguments(), [&](NodeId id) { return is_constant_[id]; });
     }
     return program_.inputs[node.payload].kind == Kind::number &&
@@ -89,32 +88,35 @@ class Interpreter {
     return is_constant_[id] ? at::full({}, scalar_at(id), value.options().device(device_)) : value;
   }
 
-  Tensor positions_along(int64_t dim) const {
-    const int rank = sizes_.size(), wrapped = wrap_dim(dim, rank, "a position's dim");
-    Sizes shape(rank, 1);
-    const SymInt count = rank > 0 ? shape[wrapped] = sizes_[wrapped] : 1;
-    return at::arange(count, at::dtype(at::kLong).device(device_)).view_symint(shape);
+  Tensor iota(int input) const {
+    const Sizes sizes = input_sizes(application_, input);
+    return at::arange(sizes[0], at::dtype(at::kLong).device(device_)).view_symint(sizes);
+  }
+
+  Tensor expanded(const Tensor& value, const Tensor& like) const {
+    Sizes sizes(value.sym_sizes());
+    broadcast_with(sizes, like.sym_sizes());
+    return value.expand_symint(sizes);
   }
 
   Tensor value_of(const Node& node) const {
     if (node.op == Op::constant) return number(constant_of(node), node.dtype);
     if (node.op == Op::input) {
       const IValue& operand = *application_.operands[node.payload];
-      if (program_.inputs[node.payload].kind == Kind::position)
-        return positions_along(operand.toInt());
+      if (program_.inputs[node.payload].kind == Kind::iota) return iota(node.payload);
       return operand.isTensor() ? held(operand.toTensor(), node.dtype)
                                 : number(operand.toScalar(), node.dtype);
     }
-    const DType dtype = program_.nodes[node.arguments().back()].dtype;
-    if (node.op == Op::cast) return convert(values_[node.args[0]], dtype, node.dtype);
-
-    if (is_row_step(node.op)) {
-      const Tensor rows = placed(node.args[0]).expand_symint(sizes_);
-      const bool sums = node.op == Op::row_sum || is_zero(rows.sym_numel());
-      return sums ? rows.sum(-1, true) : rows.amax(-1, true);
+    if (node.reduces()) {
+      const double order = node.op == Op::norm ? application_.order_of(node) : 0;
+      return portable_reduction(node, program_.nodes[node.args[0]].dtype, placed(node.args[0]),
+                                order);
     }
-
+    const DType dtype = program_.nodes[node.arguments().back()].dtype;
     const auto argument = [&](NodeId id) { return is_constant_.back() ? values_[id] : placed(id); };
+    if (node.op == Op::cast) return convert(values_[node.args[0]], dtype, node.dtype);
+    if (node.op == Op::detach) return values_[node.args[0]];
+    if (node.op == Op::expand) return expanded(argument(node.args[0]), values_[node.args[1]]);
     if (node.op == Op::pow_number && is_constant_[node.args[1]] && is_in(dtype, kFloat)) {
       const Tensor base = argument(node.args[0]);
       const at::Scalar exponent = scalar_at(node.args[1]);
@@ -129,7 +131,6 @@ class Interpreter {
 
   const Application& application_;
   const Program& program_;
-  c10::SymIntArrayRef sizes_;
   c10::Device device_;
   Tensors values_;
   std::vector<bool> is_constant_;
@@ -137,10 +138,9 @@ class Interpreter {
 
 }  // namespace
 
-void evaluate_portably(const Application& application, c10::SymIntArrayRef sizes,
-                       c10::ArrayRef<Tensor> outputs) {
+void evaluate_portably(const Application& application, c10::ArrayRef<Tensor> outputs) {
   const Program& program = *application.program;
-  const Interpreter interpreter(application, sizes, outputs[0].device());
+  const Interpreter interpreter(application, outputs[0].device());
   Tensors results;
   for (const ProgramOutput& output : program.outputs) {
     results.push_back(interpreter.result(output));

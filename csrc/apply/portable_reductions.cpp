@@ -21,39 +21,44 @@ Tensor norm(const Tensor& magnitudes, double order, c10::IntArrayRef dims) {
   return at::where(decides, peak, scaled).squeeze(dims);
 }
 
-Tensor combine(const ProgramOutput& output, const Tensor& values, c10::IntArrayRef dims) {
-  switch (output.combiner) {
-    case Combiner::mean: return values.mean(dims);
-    case Combiner::prod: return flattened(values, dims).prod(-1);
-    case Combiner::amax: return values.amax(dims);
-    case Combiner::amin: return values.amin(dims);
-    case Combiner::any: return at::any(values, at::OptionalIntArrayRef(dims));
-    case Combiner::all: return at::all(values, at::OptionalIntArrayRef(dims));
-    case Combiner::argmax: return flattened(values, dims).argmax(-1);
-    case Combiner::argmin: return flattened(values, dims).argmin(-1);
-    case Combiner::logsumexp: return values.logsumexp(dims);
-    case Combiner::norm: return norm(values, output.order, dims);
+Tensor combine(Op op, const Tensor& values, c10::IntArrayRef dims, double order) {
+  switch (op) {
+    case Op::mean: return values.mean(dims);
+    case Op::prod: return flattened(values, dims).prod(-1);
+    case Op::amax: return values.amax(dims);
+    case Op::amin: return values.amin(dims);
+    case Op::any: return at::any(values, at::OptionalIntArrayRef(dims));
+    case Op::all: return at::all(values, at::OptionalIntArrayRef(dims));
+    case Op::argmax: return flattened(values, dims).argmax(-1);
+    case Op::argmin: return flattened(values, dims).argmin(-1);
+    case Op::logsumexp: return values.logsumexp(dims);
+    case Op::norm: return norm(values, order, dims);
     default: return values.sum(dims);
   }
 }
 
 }  // namespace
 
-Tensor portable_reduction(const ProgramOutput& output, DType dtype, const Tensor& values,
-                          const Reducing& reducing) {
-  const DimSet reduced = reducing.of_rank(values.dim());
+Tensor portable_reduction(const Node& reduction, DType dtype, const Tensor& values, double order) {
   std::vector<int64_t> dims;
+  bool is_empty = false;
   for (int dim = 0; dim < values.dim(); ++dim) {
-    if (reduced[dim]) dims.push_back(dim);
+    if (!(reduction.payload >> (values.dim() - 1 - dim) & 1)) continue;
+    dims.push_back(dim);
+    is_empty = is_empty || is_zero(values.sym_size(dim));
   }
-  const bool picks = output.combiner == Combiner::amax || output.combiner == Combiner::amin;
-  const bool flips = dtype == DType::U64 && (picks || finds_position(output.combiner));
+  const bool picks = reduction.op == Op::amax || reduction.op == Op::amin;
+  const bool searches = traits(reduction.op).typing == Typing::kArgReduction;
+  // Nothing reads these, but ATen would refuse them.
+  if (is_empty && (picks || searches))
+    return values.sum(dims, true, searches ? at::kLong : values.scalar_type());
+
+  const bool flips = dtype == DType::U64 && (picks || searches);
   const Tensor ordered = flips ? flip_sign(values) : values;
   // To ATen no dims means all of them, so give it one to reduce.
-  Tensor result =
-      dims.empty() ? combine(output, ordered.unsqueeze(0), {0}) : combine(output, ordered, dims);
-  for (size_t index = 0; reducing.keepdim && index < dims.size(); ++index)
-    result = result.unsqueeze(dims[index]);
+  Tensor result = dims.empty() ? combine(reduction.op, ordered.unsqueeze(0), {0}, order)
+                               : combine(reduction.op, ordered, dims, order);
+  for (const int64_t dim : dims) result = result.unsqueeze(dim);
   return flips && picks ? flip_sign(result) : result;
 }
 

@@ -3,7 +3,6 @@
 #include <random>
 
 #include "backend/cuda_backend.h"
-#include "plan/planner.h"
 
 namespace singe {
 namespace {
@@ -12,20 +11,20 @@ namespace {
 // even with sizes that change at each step, nearly all are found here.
 class PlanCache {
  public:
-  std::vector<Step>& find(const std::vector<int64_t>& shape, Problem& problem,
-                          const Target& target) {
+  std::vector<Step>& find(const std::vector<int64_t>& key,
+                          c10::function_ref<void(std::vector<Launch>&)> make_plan) {
     uint64_t hash = 0;
-    for (const int64_t word : shape) hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+    for (const int64_t word : key) hash = (hash ^ word) * 0x9e3779b97f4a7c15;
     Entry& entry = entries_[hash >> (64 - kIndexBits)];
-    if (entry.shape != shape) {
+    if (entry.key != key) {
       std::vector<Launch> launches;
-      plan(problem, target, launches);
-      size_t bytes = std::span(shape).size_bytes();
+      make_plan(launches);
+      size_t bytes = std::span(key).size_bytes();
       for (const Launch& launch : launches) bytes += launch.host_bytes();
       evict(entry);
       while (bytes_ > 0 && bytes_ + bytes > kMostBytes) evict(entries_[hand_++ % entries_.size()]);
       entry = {
-          shape, {std::move_iterator(launches.begin()), std::move_iterator(launches.end())}, bytes};
+          key, {std::move_iterator(launches.begin()), std::move_iterator(launches.end())}, bytes};
       bytes_ += bytes;
     }
     return entry.steps;
@@ -37,7 +36,7 @@ class PlanCache {
   static constexpr size_t kMostBytes = 8 << 20;
 
   struct Entry {
-    std::vector<int64_t> shape;
+    std::vector<int64_t> key;
     std::vector<Step> steps;
     size_t bytes = 0;
   };
@@ -80,20 +79,23 @@ c10::Allocator* allocator_for(c10::Device device) {
                           : c10::GetAllocator(device.type());
 }
 
+thread_local Scratch scratch;
 thread_local Backend* meta_backend = nullptr;
 thread_local bool tracing = false;
 std::atomic<Backend*> cpu_backend = nullptr;
 
 }  // namespace
 
-void Backend::solve(Problem problem, c10::Device device) {
-  thread_local Scratch own;
-  auto& [plans, bindings, parameters, tags] = own;
-  const Target gpu = target(device);
-  bindings.lift_from(problem);
-  bindings.shape.insert(bindings.shape.end(),
-                        {gpu.architecture, gpu.multiprocessors, gpu.l2_bytes});
-  for (Step& step : plans.find(bindings.shape, problem, gpu)) {
+Bindings& Backend::start(const void* planner, const Target& target) {
+  Bindings& bindings = scratch.bindings;
+  bindings.reset(planner, target);
+  return bindings;
+}
+
+void Backend::run_plan(c10::function_ref<void(std::vector<Launch>&)> make_plan,
+                       c10::Device device) {
+  auto& [plans, bindings, parameters, tags] = scratch;
+  for (Step& step : plans.find(bindings.key, make_plan)) {
     c10::DataPtr workspace;
     if (step.launch.workspace_bytes > 0 && !device.is_meta()) {
       const DeviceScope scope(device);
@@ -103,9 +105,8 @@ void Backend::solve(Problem problem, c10::Device device) {
       bindings.values[kRendezvousSlot + 1] = (tags() | (kMaxSplits + 1)) & ~uint64_t(kMaxSplits);
     }
     bindings.bind(step.launch, parameters);
-    run(step, {device, parameters.data(), problem, bindings});
+    run(step, {device, parameters.data(), bindings});
   }
-  recycle(std::move(problem));
 }
 
 void set_meta_backend(Backend* backend) { meta_backend = backend; }

@@ -1,7 +1,7 @@
 // Where a call's work goes: to kernels, to ATen, or nowhere, for tensors that hold no data.
 #pragma once
 
-#include "plan/bindings.h"
+#include "plan/planner.h"
 #include "tensor/operands.h"
 #include "tensor/shape.h"
 
@@ -20,7 +20,6 @@ struct Step {
 struct Request {
   c10::Device device;
   void* parameters;
-  const Problem& problem;
   const Bindings& bindings;
 };
 
@@ -31,39 +30,51 @@ class Backend {
   virtual Target target(c10::Device device) const = 0;
   virtual void run(Step& step, const Request& request) = 0;
 
-  void solve(Problem problem, c10::Device device);
+  // Plans a call, or finds its plan, and runs that. `lift` and `plan` are as in plan/planner.h.
+  template <class Description>
+  void solve(Description description, c10::Device device) {
+    static char identity;  // by its address
+    const Target gpu = target(device);
+    lift(description, start(&identity, gpu));
+    run_plan([&](std::vector<Launch>& launches) { plan(description, gpu, launches); }, device);
+    if constexpr (std::is_same_v<Description, Problem>) recycle(std::move(description));
+  }
+
+ private:
+  static Bindings& start(const void* planner, const Target& target);
+  void run_plan(c10::function_ref<void(std::vector<Launch>&)> make_plan, c10::Device device);
 };
 
-// Null where ops run as their definition in ATen, and for meta tensors.
+// Null where ops run as their decomposition into ATen ops, and for meta tensors.
 Backend* backend_for(c10::Device device);
 
 // While set, they take meta tensors of this thread, and CPU tensors of every thread.
 void set_meta_backend(Backend* backend);
 void set_cpu_backend(Backend* backend);
 
-// While set, this thread's calls run as their definition in ATen on every device, for a compiler
-// to trace.
+// While set, this thread's calls run as their decomposition into ATen ops on every device, for a
+// compiler to trace.
 void set_traced(bool traced);
 bool is_traced();
 
-// Calls `solve` with the device's backend, or else `define`, which computes the same by ATen.
-template <class Solve, class Define>
-void solve_or_define(c10::Device device, Solve solve, Define define) {
+// Calls `solve` with the device's backend, or else `decompose`, which computes the same by ATen.
+template <class Solve, class Decompose>
+void solve_or_decompose(c10::Device device, Solve solve, Decompose decompose) {
   if (Backend* backend = backend_for(device)) {
     solve(*backend);
   } else if (!device.is_meta()) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    define();
+    decompose();
   }
 }
 
-// Fills `out`, by kernels from `describe()` or by ATen from `define()`.
-template <class Describe, class Define>
-void produce(const Tensor& out, Describe describe, Define define) {
+// Fills `out`, by kernels from `describe()` or by ATen from `decompose()`.
+template <class Describe, class Decompose>
+void produce(const Tensor& out, Describe describe, Decompose decompose) {
   const auto solve = [&](Backend& backend) {
     if (out.numel() > 0) backend.solve(describe(), out.device());
   };
-  solve_or_define(out.device(), solve, [&] { out.copy_(define()); });
+  solve_or_decompose(out.device(), solve, [&] { out.copy_(decompose()); });
 }
 
 Tensor allocate(const Shape& shape, ScalarType dtype, c10::Device device);

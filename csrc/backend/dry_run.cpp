@@ -1,6 +1,5 @@
-// The private ops under `singe_ops.plan`, the Inductor pass and the package's reports.
+// The private ops that divert launches: into a list for `singe_ops.plan`, or to ATen for Inductor.
 #include "backend/backend.h"
-#include "program/parser.h"
 #include "runtime/kernel_cache.h"
 #include "tensor/errors.h"
 
@@ -18,18 +17,19 @@ struct Recorder final : Backend {
 thread_local Recorder recorder;
 
 bool only_moves_bits(const Program& program) {
-  return !program.reduces() && std::ranges::all_of(program.nodes, [&](const Node& node) {
-    const bool of_number = node.op == Op::cast && program.nodes[node.args[0]].op == Op::input &&
-                           program.inputs[program.nodes[node.args[0]].payload].kind == Kind::number;
-    return of_number || node.op == Op::input || node.op == Op::where ||
-           !is_in(node.dtype, kDifferentiable);
-  });
+  return program.reductions.empty() && std::ranges::all_of(program.nodes, [&](const Node& node) {
+           const bool of_number =
+               node.op == Op::cast && program.nodes[node.args[0]].op == Op::input &&
+               program.inputs[program.nodes[node.args[0]].payload].kind == Kind::number;
+           return of_number || node.op == Op::input || node.op == Op::where ||
+                  !is_in(node.dtype, kDifferentiable);
+         });
 }
 
 IValue describe(const Launch& launch) {
   const Program& program = *launch.program;
   const bool sums = launch.accumulates;
-  const DType accumulator = computed(program.nodes[program.outputs[0].node].dtype);
+  const DType accumulator = computed(launch.parts[0].program->outputs[0].dtype);
   c10::impl::GenericDict fields(c10::StringType::get(), c10::AnyType::get());
   for (const auto& [name, value] : std::initializer_list<std::pair<const char*, IValue>>{
            {"family", std::string(launch.family)},
@@ -71,13 +71,8 @@ void end_plan(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   stack->emplace_back(std::move(launches));
 }
 
-void trace_definitions(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+void trace_decompositions(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   set_traced(torch::jit::pop(*stack).toBool());
-}
-
-void check_program(const c10::OperatorHandle&, torch::jit::Stack* stack) {
-  with_errors_named("fused",
-                    [&] { stack->back() = parse_program(stack->back().toStringRef()).text; });
 }
 
 void count_kernels(const c10::OperatorHandle&, torch::jit::Stack* stack) {
@@ -96,8 +91,7 @@ TORCH_LIBRARY(_singe, library) {
   define_private<begin_plan>(
       library, "begin_plan(int architecture, int multiprocessors, int l2_bytes) -> ()");
   define_private<end_plan>(library, "end_plan(bool compile) -> Dict(str, Any)[]");
-  define_private<trace_definitions>(library, "trace_definitions(bool traced) -> ()");
-  define_private<check_program>(library, "check_program(str text) -> str");
+  define_private<trace_decompositions>(library, "trace_decompositions(bool traced) -> ()");
   define_private<count_kernels>(library, "kernel_counts() -> (int, int)");
 }
 

@@ -27,11 +27,8 @@ struct Emulator final : Backend {
     const std::vector<uint64_t>& values = request.bindings.values;
     std::vector<uintptr_t> bounds = {values[kRendezvousSlot],
                                      values[kRendezvousSlot] + launch.workspace_bytes};
-    for (const Operand& operand : request.problem.operands) {
-      for (const View& view : operand.views()) {
-        bounds.insert(bounds.end(), {values[view.slot] + view.address, values[view.slot + 1]});
-      }
-    }
+    for (const auto& [begin, end] : request.bindings.ranges)
+      bounds.insert(bounds.end(), {begin, end});
     const std::string source = kernel_source(launch);
     const EmulatedLaunch emulated = {source.c_str(), request.parameters,
                                      launch.blocks,  launch.shared_bytes,

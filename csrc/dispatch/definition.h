@@ -46,6 +46,8 @@ struct Definition {
   std::function<Tensors(Arguments)> for_training = nullptr;
   // For an op that has no derivative: whether a result beside its destinations would need one.
   std::function<bool(Arguments)> returns_differentiable = nullptr;
+  // For an op that applies a program: the text, tensors and numbers of that.
+  std::function<torch::jit::Stack(const Call&)> lower = nullptr;
 
   bool returns_destination() const { return returns == kDestination; }
   static constexpr const char* kDestination = "Tensor(a!)";
@@ -61,6 +63,9 @@ class Registry {
  private:
   torch::Library& library_;
 };
+
+// By a name such as "aten::add.Tensor".
+const c10::OperatorHandle& find_op(const std::string& name);
 
 // Calls a singe op through the dispatcher, such as `call_op("pad", {x, pad, mode, {}})`.
 Tensors call_op(std::string_view name, torch::jit::Stack arguments);

@@ -76,6 +76,17 @@ void run(const Definition& definition, const c10::OperatorHandle& op, c10::Dispa
   frame.finish(call.results);
 }
 
+void lower(const Definition& definition, const c10::OperatorHandle& op, c10::DispatchKeySet,
+           Stack& stack) {
+  const Frame frame(definition, op, stack);
+  Stack lowered;
+  with_errors_named(definition.name, [&] {
+    lowered = definition.lower(Call(frame.arguments, frame.destinations, false));
+  });
+  torch::jit::drop(stack, frame.schema.arguments().size());
+  stack.insert(stack.end(), lowered.begin(), lowered.end());
+}
+
 void differentiate(const Definition& definition, const c10::OperatorHandle& op,
                    c10::DispatchKeySet keys, Stack& stack) {
   const auto redispatch = [&] {
@@ -185,6 +196,12 @@ void implement_dispatch_keys(torch::Library& library, const std::string& name,
     implement(DispatchKey::Negative, resolve_lazy_views);
   }
   if (shared->functional) implement(DispatchKey::Functionalize, functionalize);
+}
+
+void implement_lowering(torch::Library& library, const std::string& name, Definition definition) {
+  auto kernel = std::make_unique<BoxedKernel>(
+      lower, std::make_shared<const Definition>(std::move(definition)));
+  library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
 }
 
 }  // namespace singe

@@ -1,4 +1,5 @@
-// One device function for each operation of a program. Halves reach these as float32.
+// The operations that are too long for a row of program/operation_table.h, or that other device
+// code calls. Halves reach these as float32.
 #pragma once
 
 #include "convert.cuh"
@@ -12,20 +13,10 @@ constexpr bool kInteger = !kFloating<T> && !kComplex<T>;
 template <class T>
 using Wrapping = Choose<kInteger<T>, Choose<sizeof(T) == 8, u64, u32>, T>;
 
-#define SINGE_UNARY(name, ...)   \
-  template <class T>             \
-  SINGE_FN auto name(T x) -> T { \
-    return __VA_ARGS__;          \
-  }
 #define SINGE_BINARY(name, ...)       \
   template <class T>                  \
   SINGE_FN auto name(T a, T b) -> T { \
     return __VA_ARGS__;               \
-  }
-#define SINGE_COMPARISON(name, symbol) \
-  template <class T>                   \
-  SINGE_FN bool name(T a, T b) {       \
-    return a symbol b;                 \
   }
 // Floats take the first expression, integers the second.
 #define SINGE_BY_KIND(for_floats, for_integers) \
@@ -34,13 +25,6 @@ using Wrapping = Choose<kInteger<T>, Choose<sizeof(T) == 8, u64, u32>, T>;
   } else {                                      \
     return for_integers;                        \
   }
-
-SINGE_COMPARISON(eq, ==)
-SINGE_COMPARISON(ne, !=)
-SINGE_COMPARISON(lt, <)
-SINGE_COMPARISON(le, <=)
-SINGE_COMPARISON(gt, >)
-SINGE_COMPARISON(ge, >=)
 
 template <class T>
 SINGE_FN bool isnan(T x) {
@@ -65,41 +49,13 @@ SINGE_FN T where(bool condition, T a, T b) {
 SINGE_BINARY(add, T(Wrapping<T>(a) + Wrapping<T>(b)))
 SINGE_BINARY(sub, T(Wrapping<T>(a) - Wrapping<T>(b)))
 SINGE_BINARY(mul, T(Wrapping<T>(a) * Wrapping<T>(b)))
-SINGE_BINARY(div, a / b)
-SINGE_BINARY(bitwise_and, a& b)
-SINGE_BINARY(bitwise_or, a | b)
-SINGE_BINARY(bitwise_xor, a ^ b)
-SINGE_BINARY(bitwise_left_shift, u64(b) < 8 * sizeof(T) ? T(Wrapping<T>(a) << b) : T(0))
-SINGE_BINARY(bitwise_right_shift, u64(b) < 8 * sizeof(T) ? a >> b : a < T(0) ? T(-1) : T(0))
-SINGE_BINARY(xlogy, a == 0 && !isnan(b) ? T(0) : a * ::log(b))
 SINGE_BINARY(minimum, a < b || isnan(a) ? a : b)
 SINGE_BINARY(maximum, a > b || isnan(a) ? a : b)
 SINGE_FN f32 maximum(f32 a, f32 b) { return max_or_nan(a, b); }
 SINGE_FN f32 minimum(f32 a, f32 b) { return -max_or_nan(-a, -b); }
 
-SINGE_BINARY(clamp_min, maximum(a, b))
-SINGE_BINARY(clamp_max, minimum(a, b))
-
-SINGE_UNARY(bitwise_not, kSame<T, bool> ? T(!x) : T(~Wrapping<T>(x)))
-SINGE_UNARY(neg, T(-Wrapping<T>(x)))
-SINGE_UNARY(sign, T(int(T(0) < x) - int(x < T(0))))
-SINGE_UNARY(relu, maximum(x, T(0)))
-SINGE_UNARY(reciprocal, 1 / x)
-SINGE_UNARY(sqrt, ::sqrt(x))
-SINGE_UNARY(rsqrt, ::rsqrt(x))
-SINGE_UNARY(exp, ::exp(x))
-SINGE_UNARY(expm1, ::expm1(x))
-SINGE_UNARY(log, ::log(x))
-SINGE_UNARY(log1p, ::log1p(x))
-SINGE_UNARY(tanh, ::tanh(x))
-SINGE_UNARY(erf, ::erf(x))
-SINGE_UNARY(sigmoid, 1 / (1 + ::exp(-x)))
-SINGE_UNARY(silu, x / (1 + ::exp(-x)))
-SINGE_UNARY(gelu, x* T(0.5) * (1 + ::erf(x * T(0.70710678118654752))))
-// 0.5 (1 + tanh y) is sigmoid 2y, which does not cancel for negative x.
-SINGE_UNARY(gelu_tanh, x / (1 + ::exp(T(-1.5957691216057307) * ::fma(T(0.044715) * x, x* x, x))))
-
 // clang-format off
+template <class T> SINGE_FN T neg(T x) { return T(-Wrapping<T>(x)); }
 template <class T> SINGE_FN T abs(T x) { SINGE_BY_KIND(::fabs(x), x < T(0) ? neg(x) : x) }
 template <class T> SINGE_FN T floor(T x) { SINGE_BY_KIND(::floor(x), x) }
 template <class T> SINGE_FN T ceil(T x) { SINGE_BY_KIND(::ceil(x), x) }
@@ -208,9 +164,7 @@ SINGE_FN T pow_number(T base, T exponent) {
   return pow(base, exponent);
 }
 
-#undef SINGE_UNARY
 #undef SINGE_BINARY
-#undef SINGE_COMPARISON
 #undef SINGE_BY_KIND
 
 }  // namespace singe::op

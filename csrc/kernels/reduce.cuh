@@ -1,4 +1,4 @@
-// The reducing strategy: a program on each element, a combiner, and a finishing step.
+// The reducing strategy: a prologue on each element, a combiner, and an epilogue on each result.
 //
 // The elements form a matrix of kept by reduced indices. Packs run along whichever of the two holds
 // the fastest dim in memory, and the planner lays threads over both in memory order. Where outputs
@@ -33,14 +33,14 @@ struct alignas(8) Positions {
 };
 
 // A thread owns `kOwned` kept slots, and reads `kUnroll` reduced slots of each at a time.
-template <class Program, class Combiner, Along kAlong, Walk kWalk, int kWidth, int kOwned,
-          int kUnroll, bool kSplit, int kPositionRank, class Inputs, class Out>
+template <class Prologue, class Epilogue, class Combiner, Along kAlong, Walk kWalk, int kWidth,
+          int kOwned, int kUnroll, bool kSplit, int kPositionRank, class Inputs, class Out>
 struct Reduce;
 
-template <class Program, class Combiner, Along kAlong, Walk kWalk, int kWidth, int kOwned,
-          int kUnroll, bool kSplit, int kPositionRank, class... In, class Out>
-struct Reduce<Program, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit, kPositionRank,
-              List<In...>, Out>
+template <class Prologue, class Epilogue, class Combiner, Along kAlong, Walk kWalk, int kWidth,
+          int kOwned, int kUnroll, bool kSplit, int kPositionRank, class... In, class Out>
+struct Reduce<Prologue, Epilogue, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit,
+              kPositionRank, List<In...>, Out>
     : ReduceShape, Positions<kPositionRank>, In..., Out {
   using Value = typename Combiner::Value;
   using State = typename Combiner::State;
@@ -184,7 +184,7 @@ struct Reduce<Program, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit,
   static SINGE_FN Lanes<Value, kWidth> evaluate(const Values&... inputs) {
     Lanes<Value, kWidth> values;
 #pragma unroll
-    for (int k = 0; k < kWidth; ++k) Program::run(inputs[k]..., values.lane[k]);
+    for (int k = 0; k < kWidth; ++k) Prologue::run(inputs[k]..., values.lane[k]);
     return values;
   }
 
@@ -247,7 +247,7 @@ struct Reduce<Program, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit,
       typename Out::template Result<kKeptWidth> result;
 #pragma unroll
       for (int k = 0; k < kKeptWidth; ++k) {
-        result.lane[k] = convert<typename Out::T>(combiner.finish(states[o * kKeptWidth + k]));
+        Epilogue::run(combiner.finish(states[o * kKeptWidth + k]), result.lane[k]);
       }
       if (kept[o].count > 0) Out::write(kept[o].first, result, kept[o].count);
     }

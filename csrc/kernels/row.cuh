@@ -73,7 +73,7 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kRowInvariant, List<In...
         const Held held = next;
         next = fetch(row + groups);
         process(row, held, first_cell, sums);
-        first_cell ^= Program::kRowSteps * Group::kCellsPerRow;
+        first_cell ^= Program::kReductions * Group::kCellsPerRow;
       }
       if (group < groups) (write_sums<Out>(group, sums), ...);
     } else {
@@ -110,7 +110,7 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kRowInvariant, List<In...
   }
 
   SINGE_FN void process(Index row, const Held& held, u32 first_cell, Written& sums) const {
-    Group group = {u32(kSpacing) << lane_bits, first_cell};
+    Group group = {slots_per_row * (kWidth / Group::kRows), u32(kSpacing) << lane_bits, first_cell};
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) group.holds[u] = holds(row, u);
     Written written;

@@ -12,12 +12,13 @@ struct RowGroup {
   static constexpr int kRows = kRowsOfPack;
   static constexpr u32 kCellsPerRow = kWarpSize * kSpacing;
 
+  Index length;         // of a row
   u32 span;             // the threads of `kSpacing` groups
   u32 first_cell;       // alternates from row to row, as a warp may still be reading the last one's
   bool holds[kUnroll];  // whether a pack lies inside the row
 
-  // Each reduction of a program has its own `kStep`, and so its own cells in shared memory.
-  template <int kStep, class Rule, class ValueOf>
+  // Each reduction of a program has its own `kIndex`, and so its own cells in shared memory.
+  template <int kIndex, class Rule, class ValueOf>
   SINGE_FN auto reduce(ValueOf value_of_lane) const {
     constexpr int kRun = kWidth / kRows;
     Lanes<typename Rule::Value, kRows> totals;
@@ -33,7 +34,11 @@ struct RowGroup {
       }
       totals.lane[r] = across_lanes<Rule>(total, span);
     }
-    if (span > kWarpSize) across_warps<Rule>(totals.lane, kStep);
+    if (span > kWarpSize) across_warps<Rule>(totals.lane, kIndex);
+    if constexpr (kSame<Rule, Mean<typename Rule::Value>>) {
+#pragma unroll
+      for (auto& total : totals.lane) total /= length;
+    }
     return totals;
   }
 
@@ -51,11 +56,11 @@ struct RowGroup {
 
   // Each warp leaves a cell for each of its rows, and then every warp reads them all.
   template <class Rule, class T>
-  SINGE_FN void across_warps(T (&totals)[kRows], u32 step) const {
+  SINGE_FN void across_warps(T (&totals)[kRows], u32 index) const {
     const u32 warp = thread_index() / kWarpSize, lane = thread_index() % kWarpSize;
     const u32 warps = span / kWarpSize, cells = warps * kSpacing;
     const auto cell = [&](int r, u32 number) {
-      return (first_cell + (step * kRows + r) * kCellsPerRow + number) * sizeof(f64);
+      return (first_cell + (index * kRows + r) * kCellsPerRow + number) * sizeof(f64);
     };
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {

@@ -118,7 +118,7 @@ void concat(Call& call) {
       backend.solve(describe(joined, done.emplace_back(input->scalar_type()), out), device);
     }
   };
-  solve_or_define(device, solve, [&] {
+  solve_or_decompose(device, solve, [&] {
     Tensors converted;
     for (const Tensor* input : joined.inputs) converted.push_back(input->to(type));
     out.copy_(at::cat(converted, joined.dim));

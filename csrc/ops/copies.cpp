@@ -110,9 +110,10 @@ void repeat_kv(Call& call) {
 }
 
 Derivative derive_repeat_kv(Arguments arguments, const TensorFlags&) {
+  constexpr DimMask kRepeats = 0b100;  // of [batch, heads, repeats, length, head size]
   const Sizes split = {arguments[0].toTensor().sym_size(1), arguments[1].toSymInt()};
   return linear_derivative("repeat_kv", arguments, [split](const Tensor& gradient) {
-    return sum_over(gradient.unflatten_symint(1, split), {{{2}}}, gradient.scalar_type());
+    return sum_over(gradient.unflatten_symint(1, split), kRepeats, false, gradient.scalar_type());
   });
 }
 
@@ -161,8 +162,8 @@ Derivative derive_copy(Arguments arguments, const TensorFlags&) {
     if (wanted[1] && same_sizes(sizes, gradient.sym_sizes())) {
       results[1] = in_dtype(gradient, dtype);
     } else if (wanted[1]) {
-      results[1] =
-          sum_over(gradient, repeated_dims(sizes, gradient.sym_sizes()), dtype).view_symint(sizes);
+      results[1] = sum_over(gradient, repeated_dims(sizes, gradient.sym_sizes()), true, dtype)
+                       .view_symint(sizes);
     }
     return results;
   };

@@ -1,6 +1,5 @@
-// The elementwise ops: each applies one function of program/functions.h.
+// The elementwise ops: each applies one row of program/operation_table.h.
 #include "apply/operand_list.h"
-#include "program/functions.h"
 #include "tensor/dtypes.h"
 
 namespace singe {
@@ -10,13 +9,13 @@ using Operands = decltype(Application::operands);
 // Checks an op's own rules, and says what to apply.
 using Prepare = std::function<Application(Arguments)>;
 
-Application applying(const Function& function, Operands operands) {
+Application applying(Op op, Operands operands) {
   c10::SmallVector<ProgramInput, 3> inputs;
   for (const IValue* operand : operands) inputs.push_back(input_of(*operand));
   const auto build = [&](Builder& builder, std::span<const Value> values) {
-    builder.output(function(builder, values));
+    builder.output(builder.apply(op, values));
   };
-  return {&built_once(&function, inputs, build), std::move(operands)};
+  return {&built_once(op, inputs, build), std::move(operands)};
 }
 
 ScalarType result_type(const Application& application) {
@@ -31,19 +30,18 @@ void require_integer_fits(const IValue& operand, const Application& application,
     require_fits(operand.toScalar(), type, argument);
 }
 
-Prepare plainly(std::string_view name) {
-  return [&function = *function_named(name)](Arguments arguments) {
+Prepare plainly(Op op) {
+  return [op](Arguments arguments) {
     Operands operands;
-    for (int index = 0; index < function.arity; ++index) operands.push_back(&arguments[index]);
-    return applying(function, std::move(operands));
+    for (int index = 0; index < traits(op).arity; ++index) operands.push_back(&arguments[index]);
+    return applying(op, std::move(operands));
   };
 }
 
-Prepare with_alpha(std::string_view name) {
-  return [unscaled = plainly(name),
-          scaled = plainly(std::string(name) + "_scaled")](Arguments arguments) {
+Prepare with_alpha(Op plain_op, Op scaled_op) {
+  return [unscaled = plainly(plain_op), scaled = plainly(scaled_op)](Arguments arguments) {
     const IValue& alpha = arguments[2];
-    const Application plain = unscaled(arguments);
+    Application plain = unscaled(arguments);
     if (alpha.isInt() && alpha.toInt() == 1) return plain;
     const ScalarType type = result_type(plain);
     SINGE_REQUIRE_AS(Unsupported, !at::isComplexType(type),
@@ -59,8 +57,8 @@ Prepare with_alpha(std::string_view name) {
 }
 
 Application divide(Arguments arguments) {
-  static const Prepare exact = plainly("div"), trunc = plainly("div_trunc"),
-                       floor = plainly("div_floor");
+  static const Prepare exact = plainly(Op::div), trunc = plainly(Op::div_trunc),
+                       floor = plainly(Op::div_floor);
   if (arguments[2].isNone()) return exact(arguments);
   const std::string& mode = arguments[2].toStringRef();
   SINGE_REQUIRE(mode == "trunc" || mode == "floor",
@@ -69,8 +67,8 @@ Application divide(Arguments arguments) {
 }
 
 Application power(Arguments arguments) {
-  static const Prepare prepare = plainly("pow");
-  const Application application = prepare(arguments);
+  static const Prepare prepare = plainly(Op::pow);
+  Application application = prepare(arguments);
   const IValue& exponent = arguments[1];
   SINGE_REQUIRE(
       !exponent.isInt() || exponent.toInt() >= 0 || at::isFloatingType(result_type(application)),
@@ -80,20 +78,18 @@ Application power(Arguments arguments) {
 }
 
 Application clamp(Arguments arguments) {
-  static const Function &both = *function_named("clamp"), &at_least = *function_named("clamp_min"),
-                        &at_most = *function_named("clamp_max");
   const IValue &x = arguments[0], &min = arguments[1], &max = arguments[2];
   SINGE_REQUIRE(!min.isNone() || !max.isNone(), "expected min or max, but both are None");
-  const Application application = max.isNone()   ? applying(at_least, {&x, &min})
-                                  : min.isNone() ? applying(at_most, {&x, &max})
-                                                 : applying(both, {&x, &min, &max});
+  Application application = max.isNone()   ? applying(Op::clamp_min, {&x, &min})
+                            : min.isNone() ? applying(Op::clamp_max, {&x, &max})
+                                           : applying(Op::clamp, {&x, &min, &max});
   for (const IValue* bound : {&min, &max}) require_integer_fits(*bound, application, "a bound");
   return application;
 }
 
 Application where(Arguments arguments) {
-  static const Prepare prepare = plainly("where");
-  const Application application = prepare(arguments);
+  static const Prepare prepare = plainly(Op::where);
+  Application application = prepare(arguments);
   for (const IValue& value : arguments.slice(1))
     require_integer_fits(value, application, "a value");
   return application;
@@ -108,7 +104,7 @@ std::optional<at::Scalar> known_on_host(const IValue& operand) {
 }
 
 Application masked_fill(Arguments arguments) {
-  static const Prepare prepare = plainly("masked_fill");
+  static const Prepare prepare = plainly(Op::masked_fill);
   const ScalarType mask = arguments[1].toTensor().scalar_type();
   SINGE_REQUIRE(mask == at::kBool || mask == at::kByte,
                 "expected a mask of bool or uint8, but got ", name_of(mask));
@@ -128,13 +124,12 @@ Application cast(Arguments arguments) {
   const DType from = dtype_of(arguments[0].toTensor().scalar_type());
   return {&conversion(from, dtype_of(dtype_argument(arguments[1]))),
           {&arguments[0]},
-          {},
           Strides::kLikeInput};
 }
 
 // Ops that torch lacks give contiguous results.
-Prepare contiguously(std::string_view name) {
-  return [prepare = plainly(name)](Arguments arguments) {
+Prepare contiguously(Op op) {
+  return [prepare = plainly(op)](Arguments arguments) {
     Application application = prepare(arguments);
     application.strides = Strides::kContiguous;
     return application;
@@ -142,7 +137,7 @@ Prepare contiguously(std::string_view name) {
 }
 
 Application geglu(Arguments arguments) {
-  static const Prepare exact = contiguously("geglu"), tanh = contiguously("geglu_tanh");
+  static const Prepare exact = contiguously(Op::geglu), tanh = contiguously(Op::geglu_tanh);
   const std::string& approximate = arguments[2].toStringRef();
   SINGE_REQUIRE(approximate == "none" || approximate == "tanh",
                 "expected approximate 'none' or 'tanh', but got '", approximate, "'");
@@ -151,20 +146,16 @@ Application geglu(Arguments arguments) {
 
 Definition definition_of(std::string name, std::string overload, std::string parameters,
                          Prepare prepare) {
-  const auto run_it = [prepare](Call& call) {
-    Application application = prepare(call.arguments);
-    if (const Tensor* out = call.destination()) {
-      SINGE_REQUIRE(c10::canCast(result_type(application), out->scalar_type()), "the result is ",
-                    name_of(result_type(application)),
-                    ", which can't be cast to the dtype of out, ", name_of(out->scalar_type()));
-      application.program = &converted(*application.program, dtype_of(out->scalar_type()));
-    }
-    run(call, application);
+  const auto converting = [prepare](Arguments arguments, const Tensor* out) {
+    Application application = prepare(arguments);
+    if (!out) return application;
+    SINGE_REQUIRE(c10::canCast(result_type(application), out->scalar_type()), "the result is ",
+                  name_of(result_type(application)), ", which can't be cast to the dtype of out, ",
+                  name_of(out->scalar_type()));
+    application.program = &converted(*application.program, dtype_of(out->scalar_type()));
+    return application;
   };
-  const auto derive_it = [prepare](Arguments arguments, const TensorFlags& wanted) {
-    return derive(prepare(arguments), wanted);
-  };
-  return {std::move(name), std::move(overload), std::move(parameters), "Tensor", run_it, derive_it};
+  return program_op(std::move(name), std::move(overload), std::move(parameters), converting);
 }
 
 // An overload for each way that `operands` can be tensors and numbers, named after their kinds.
@@ -199,50 +190,34 @@ void define_masked_fill(Registry& registry, const std::string& overload, const s
 }  // namespace
 
 void define_elementwise(Registry& registry) {
-  for (const char* name : {"mul",
-                           "hypot",
-                           "atan2",
-                           "logaddexp",
-                           "xlogy",
-                           "maximum",
-                           "minimum",
-                           "fmod",
-                           "remainder",
-                           "eq",
-                           "ne",
-                           "lt",
-                           "le",
-                           "gt",
-                           "ge",
-                           "bitwise_and",
-                           "bitwise_or",
-                           "bitwise_xor",
-                           "bitwise_left_shift",
-                           "bitwise_right_shift"}) {
-    define_overloads(registry, name, plainly(name));
+  for (const Operation& row : operations()) {
+    if (!row.is_op) continue;
+    const std::string names[] = {"a", "b", "c"};
+    define_overloads(registry, std::string(row.name), plainly(*operation_named(row.name)),
+                     {names, names + row.arity});
   }
-  for (const char* name : {"add", "sub"}) {
-    define_overloads(registry, name, with_alpha(name), {"a", "b"}, "", ", *, Scalar alpha=1");
-  }
+  const std::string alpha = ", *, Scalar alpha=1";
+  define_overloads(registry, "add", with_alpha(Op::add, Op::add_scaled), {"a", "b"}, "", alpha);
+  define_overloads(registry, "sub", with_alpha(Op::sub, Op::sub_scaled), {"a", "b"}, "", alpha);
   define_overloads(registry, "div", divide, {"a", "b"}, "", ", *, str? rounding_mode=None");
   define_overloads(registry, "pow", power);
-  define_overloads(registry, "modulo", plainly("remainder"));
-  define_overloads(registry, "squared_difference", contiguously("squared_difference"));
-  define_overloads(registry, "fma", contiguously("fma"), {"a", "b", "c"});
+  define_overloads(registry, "modulo", plainly(Op::remainder));
+  define_overloads(registry, "squared_difference", contiguously(Op::squared_difference));
+  define_overloads(registry, "fma", contiguously(Op::fma), {"a", "b", "c"});
   define_overloads(registry, "where", where, {"a", "b"}, "Tensor cond, ");
 
   const auto define = [&](const char* name, const char* overload, const char* parameters,
                           Prepare prepare) {
     registry.define_with_out(definition_of(name, overload, parameters, std::move(prepare)));
   };
-  define("lerp", "", "Tensor a, Tensor b, Tensor weight", plainly("lerp"));
-  define("lerp", "Tensor_Tensor_Scalar", "Tensor a, Tensor b, Scalar weight", plainly("lerp"));
+  define("lerp", "", "Tensor a, Tensor b, Tensor weight", plainly(Op::lerp));
+  define("lerp", "Tensor_Tensor_Scalar", "Tensor a, Tensor b, Scalar weight", plainly(Op::lerp));
   define("clamp", "", "Tensor x, Scalar? min=None, Scalar? max=None", clamp);
   define("clamp", "Tensor", "Tensor x, Tensor? min=None, Tensor? max=None", clamp);
   define("clamp", "Tensor_Scalar", "Tensor x, Tensor min, Scalar max", clamp);
   define("clamp", "Scalar_Tensor", "Tensor x, Scalar min, Tensor max", clamp);
   define("cast", "", "Tensor x, ScalarType dtype", cast);
-  define("swiglu", "", "Tensor gate, Tensor up", contiguously("swiglu"));
+  define("swiglu", "", "Tensor gate, Tensor up", contiguously(Op::swiglu));
   define("geglu", "", "Tensor gate, Tensor up, str approximate=\"tanh\"", geglu);
   define_masked_fill(registry, "", "Scalar");
   define_masked_fill(registry, "Tensor", "Tensor");

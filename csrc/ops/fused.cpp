@@ -1,5 +1,5 @@
 // The ops that run a program given as text: under `singe_ops.fuse`, and under every derivative.
-#include "apply/application.h"
+#include "ops/format_1.h"
 #include "program/parser.h"
 #include "tensor/dtypes.h"
 
@@ -8,7 +8,8 @@ namespace {
 
 // `rest` is `tensors, numbers, dim, keepdim`.
 Application prepare(const IValue& text, Arguments rest) {
-  const Program& program = parse_program(text.toStringRef());
+  const bool is_old = is_format_1(text.toStringRef());
+  const Program& program = (is_old ? parse_format_1 : parse_program)(text.toStringRef());
   const Arguments tensors = rest[0].toListRef(), numbers = rest[1].toListRef();
   const size_t number_count =
       std::ranges::count_if(program.inputs, is_given_a_number, &ProgramInput::kind);
@@ -17,8 +18,7 @@ Application prepare(const IValue& text, Arguments rest) {
                 tensor_count, " tensors and ", number_count, " numbers for this program, but got ",
                 tensors.size(), " and ", numbers.size());
 
-  Application application = {&program, {}, {std::nullopt, rest[3].toBool()}};
-  if (!rest[2].isNone()) application.reducing.dims.emplace(rest[2].toDimVector());
+  Application application = {&program, {}};
   const IValue *tensor = tensors.begin(), *number = numbers.begin();
   for (const ProgramInput& input : program.inputs) {
     const IValue* operand = is_given_a_number(input.kind) ? number++ : tensor++;
@@ -30,11 +30,18 @@ Application prepare(const IValue& text, Arguments rest) {
     application.operands.push_back(operand);
   }
   SINGE_REQUIRE(!tensors.empty(), "expected at least one tensor, to tell the device");
+  SINGE_REQUIRE(is_old || (rest[2].isNone() && !rest[3].toBool()),
+                "expected no dim or keepdim, since a program of format 2 names its own dims");
+  if (is_old) upgrade(application, rest[2], rest[3].toBool());
   return application;
 }
 
-Application prepare_updating(Arguments arguments) {
-  const Application application = prepare(arguments[0], arguments.slice(2));
+Application computing(Arguments arguments, const Tensor*) {
+  return prepare(arguments[0], arguments.slice(1));
+}
+
+Application updating(Arguments arguments, const Tensor*) {
+  Application application = prepare(arguments[0], arguments.slice(2));
   const size_t outputs = application.program->outputs.size(),
                updated = arguments[1].toListRef().size();
   SINGE_REQUIRE(updated <= outputs, "expected at most ", outputs, " tensors to update, but got ",
@@ -42,10 +49,10 @@ Application prepare_updating(Arguments arguments) {
   return application;
 }
 
-// For the stages before `run`, which leave it to the op to name itself in an error.
+// For the dispatch keys before `run`, which leave it to the op to name itself in an error.
 const Program& checked_program(Arguments arguments) {
   const Program* program;
-  with_errors_named("fused_", [&] { program = prepare_updating(arguments).program; });
+  with_errors_named("fused_", [&] { program = updating(arguments, nullptr).program; });
   return *program;
 }
 
@@ -54,37 +61,24 @@ const Program& checked_program(Arguments arguments) {
 void define_fused(Registry& registry) {
   const std::string operands =
       "Tensor[] tensors, Scalar[] numbers, int[]? dim=None, bool keepdim=False";
-  registry.define({
-      "fused",
-      "",
-      "str program, " + operands,
-      "Tensor[]",
-      [](Call& call) { run(call, prepare(call.arguments[0], call.arguments.slice(1))); },
-      [](Arguments arguments, const TensorFlags& wanted) {
-        return derive(prepare(arguments[0], arguments.slice(1)), wanted);
-      },
-  });
-  registry.define({
-      "fused_",
-      "",
-      "str program, Tensor(a!)[] updated, " + operands,
-      "Tensor[]",
-      [](Call& call) { run(call, prepare_updating(call.arguments)); },
-      nullptr,
-      [](Arguments arguments) {
-        checked_program(arguments);
-        torch::jit::Stack functional = arguments.vec();
-        functional.erase(functional.begin() + 1);
-        return call_op("fused", std::move(functional));
-      },
-      Writes::kGiven,
-      nullptr,
-      [](Arguments arguments) {
-        return std::ranges::any_of(
-            checked_program(arguments).outputs,
-            [](const ProgramOutput& output) { return is_in(output.dtype, kDifferentiable); });
-      },
-  });
+  registry.define(program_op("fused", "", "str program, " + operands, computing, "Tensor[]"));
+
+  Definition in_place = program_op("fused_", "", "str program, Tensor(a!)[] updated, " + operands,
+                                   updating, "Tensor[]");
+  in_place.derive = nullptr;
+  in_place.writes = Writes::kGiven;
+  in_place.functional = [](Arguments arguments) {
+    checked_program(arguments);
+    torch::jit::Stack functional = arguments.vec();
+    functional.erase(functional.begin() + 1);
+    return call_op("fused", std::move(functional));
+  };
+  in_place.returns_differentiable = [](Arguments arguments) {
+    return std::ranges::any_of(checked_program(arguments).outputs, [](const ProgramOutput& output) {
+      return is_in(output.dtype, kDifferentiable);
+    });
+  };
+  registry.define(std::move(in_place));
 }
 
 }  // namespace singe

@@ -132,7 +132,7 @@ void kv_append(Call& call) {
         backend.solve(describe({&writes[first], together}, where), device);
     }
   };
-  solve_or_define(device, solve, [&] {
+  solve_or_decompose(device, solve, [&] {
     for (const auto& [cache, entries] : writes) {
       if (where.isTensor() && !is_zero(entries.sym_numel()))
         require_inside(where.toTensor(), cache.sym_size(2));

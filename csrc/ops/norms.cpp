@@ -1,5 +1,5 @@
 // The ops that reduce each row and then use the result. They are programs like any other, so their
-// derivatives and their definitions in ATen come for free.
+// derivatives, their decompositions and their rules for vmap and DTensor come for free.
 #include "apply/operand_list.h"
 #include "program/algebra.h"
 #include "tensor/dtypes.h"
@@ -10,13 +10,15 @@ namespace {
 using namespace algebra;
 using Values = std::span<const Value>;
 
+constexpr DimMask kLastDim = 0b01, kDimBeforeLast = 0b10;
+
 Value widened(Value x) { return x.builder->cast(x, computed(x.dtype)); }
 
-// `rest` is the row's length and eps, and then perhaps a weight and its offset.
+// `rest` is eps, and then perhaps a weight and its offset.
 void output_normalized(Value x, Values rest) {
   const Value wide = widened(x);
-  Value y = wide * apply(Op::rsqrt, apply(Op::row_sum, wide * wide) / rest[0] + rest[1]);
-  if (rest.size() > 2) y = y * (widened(rest[2]) + rest[3]);
+  Value y = wide * apply(Op::rsqrt, reduce(Op::mean, wide * wide, kLastDim) + rest[0]);
+  if (rest.size() > 1) y = y * (widened(rest[1]) + rest[2]);
   x.builder->output(x.builder->cast(y, x.dtype));
 }
 
@@ -40,8 +42,9 @@ void build_softmax(Builder& builder, Values x) {
     const Values causal = x.last(3);
     score = where(causal[0] > causal[1] + causal[2], kHidden, score);
   }
-  const Value term = apply(Op::exp, score - apply(Op::row_max, score));
-  const Value total = apply(Op::row_sum, term);
+  // The maximum only keeps the exponentials in range.
+  const Value term = apply(Op::exp, score - apply(Op::detach, reduce(Op::amax, score, kLastDim)));
+  const Value total = reduce(Op::sum, term, kLastDim);
   // One division a row is exact enough for a result that is rounded to a half.
   const Value share = size_of(x[0].dtype) < 4 ? term * apply(Op::reciprocal, total) : term / total;
   builder.output(builder.cast(share, x[0].dtype));
@@ -57,7 +60,6 @@ void require_floats(const Tensor& tensor, const char* argument) {
 void add_norm_operands(OperandList& list, const Tensor& x, Arguments options) {
   require_floats(x, "x");
   SINGE_REQUIRE(x.dim() > 0, "expected x to have a last dim, but it is 0-d");
-  list.add_number(x.sym_size(-1));
   list.add(options[1]);
   if (options[0].isNone()) return;
   const Tensor& weight = options[0].toTensor();
@@ -67,13 +69,15 @@ void add_norm_operands(OperandList& list, const Tensor& x, Arguments options) {
   list.add(options[2]);
 }
 
-Application rms_norm(Arguments arguments, OperandList& list) {
+Application rms_norm(Arguments arguments, const Tensor*) {
+  OperandList list;
   list.add(arguments[0]);
   add_norm_operands(list, arguments[0].toTensor(), arguments.slice(1));
   return list.applying(build_rms_norm);
 }
 
-Application add_rms_norm(Arguments arguments, OperandList& list) {
+Application add_rms_norm(Arguments arguments, const Tensor*) {
+  OperandList list;
   const Tensor &x = arguments[0].toTensor(), &residual = arguments[1].toTensor();
   require_floats(residual, "residual");
   require_sizes(residual, x.sym_sizes(), "residual");
@@ -83,14 +87,14 @@ Application add_rms_norm(Arguments arguments, OperandList& list) {
   return list.applying(build_add_rms_norm);
 }
 
-Application masked_softmax(Arguments arguments, OperandList& list) {
+Application masked_softmax(Arguments arguments, const Tensor*) {
+  OperandList list;
   const Tensor& x = arguments[0].toTensor();
   require_floats(x, "x");
   list.add(arguments[0]);
   list.add(arguments[2]);
-  TensorRefs tensors = {&x};
   if (!arguments[1].isNone()) {
-    const Tensor& mask = *tensors.emplace_back(&arguments[1].toTensor());
+    const Tensor& mask = arguments[1].toTensor();
     const DType dtype = dtype_of(mask.scalar_type());
     SINGE_REQUIRE(is_in(dtype, kBool | kFloat) || dtype == DType::U8,
                   "expected a mask of bool, uint8 or floats, but got ",
@@ -98,12 +102,14 @@ Application masked_softmax(Arguments arguments, OperandList& list) {
     list.add(arguments[1]);
   }
   if (arguments[3].toBool()) {
-    const Sizes sizes = broadcast_sizes(tensors);
+    Sizes sizes(x.sym_sizes());
+    if (arguments[1].isTensor()) broadcast_with(sizes, arguments[1].toTensor().sym_sizes());
     SINGE_REQUIRE(sizes.size() >= 2,
                   "expected x of shape [..., queries, keys] for causal, but got ", x.sym_sizes());
-    list.add_position(-1);
-    list.add_position(-2);
-    list.add_number(sizes.back() - sizes[sizes.size() - 2]);
+    const SymInt &keys = sizes.back(), &queries = sizes[sizes.size() - 2];
+    list.add_iota(kLastDim, keys);
+    list.add_iota(kDimBeforeLast, queries);
+    list.add_number(keys - queries);
   }
   constexpr OperandList::Build kBuilds[2][2] = {
       {build_softmax<false, false>, build_softmax<false, true>},
@@ -111,31 +117,16 @@ Application masked_softmax(Arguments arguments, OperandList& list) {
   return list.applying(kBuilds[!arguments[1].isNone()][arguments[3].toBool()]);
 }
 
-template <Application (*kPrepare)(Arguments, OperandList&)>
-Definition definition_of(const char* name, std::string parameters, const char* returns = "Tensor") {
-  return {name,
-          "",
-          std::move(parameters),
-          returns,
-          [](Call& call) {
-            OperandList list;
-            run(call, kPrepare(call.arguments, list));
-          },
-          [](Arguments arguments, const TensorFlags& wanted) {
-            OperandList list;
-            return derive(kPrepare(arguments, list), wanted);
-          }};
-}
-
 }  // namespace
 
 void define_norms(Registry& registry) {
   const std::string options = "Tensor? weight, float eps=1e-06, float weight_offset=0.0";
-  registry.define_with_out(definition_of<rms_norm>("rms_norm", "Tensor x, " + options));
-  registry.define(definition_of<add_rms_norm>(
-      "add_rms_norm", "Tensor x, Tensor residual, " + options, "(Tensor, Tensor)"));
-  registry.define_with_out(definition_of<masked_softmax>(
-      "masked_softmax", "Tensor x, Tensor? mask=None, float scale=1.0, bool causal=False"));
+  registry.define_with_out(program_op("rms_norm", "", "Tensor x, " + options, rms_norm));
+  registry.define(program_op("add_rms_norm", "", "Tensor x, Tensor residual, " + options,
+                             add_rms_norm, "(Tensor, Tensor)"));
+  registry.define_with_out(program_op(
+      "masked_softmax", "", "Tensor x, Tensor? mask=None, float scale=1.0, bool causal=False",
+      masked_softmax));
 }
 
 }  // namespace singe

@@ -1,52 +1,34 @@
 #include "ops/rope.h"
 
 #include "backend/backend.h"
-#include "program/builder.h"
-#include "support/memo.h"
+#include "plan/rotary.h"
 #include "tensor/dtypes.h"
 
 namespace singe {
 namespace {
 
-// `x * cos + partner * sin`, where the kernel has given the sine its sign.
-const Program& turning_program(DType x, DType angle) {
-  static auto& programs = *new Memo<std::pair<DType, DType>, const Program*>;
-  return *programs.get(std::pair(x, angle), [&] {
-    Builder builder;
-    const DType result = promote(x, angle);
-    std::vector<Value> inputs;
-    for (const DType dtype : {x, angle, x, computed(angle)}) {
-      inputs.push_back(builder.cast(builder.input({dtype, Kind::tensor}), computed(result)));
-    }
-    builder.output(builder.cast(
-        apply(Op::fma, inputs[0], inputs[1], apply(Op::mul, inputs[2], inputs[3])), result));
-    return &builder.finish();
-  });
-}
-
-Problem describe(const Rope& rope, c10::ArrayRef<Tensor> results) {
-  const DType x = dtype_of(rope.q.scalar_type()), angle = dtype_of(rope.cos.scalar_type());
+Rotation describe(const Rope& rope, c10::ArrayRef<Tensor> results) {
+  const auto table_view = [](const Tensor& table) {
+    View view = view_of(table, 4);
+    std::swap(view.strides[2], view.strides[3]);  // it has no dim for the heads
+    return view;
+  };
   const c10::IntArrayRef sizes = rope.q.sizes();
-  Problem problem = problem_over(turning_program(x, angle),
-                                 {sizes[0], sizes[1] + rope.k.size(1), sizes[2], sizes[3]});
-  problem.rotation = {true, rope.interleaved, rope.transposed, rope.half_width,
-                      rope.rotary_dim.expect_int()};
-  const auto add_heads = [&](const Tensor& queries, const Tensor& keys) {
-    Operand& operand =
-        problem.operands.emplace_back(dtype_of(queries.scalar_type()), Layout::kConcatenated);
-    operand.pieces = {view_of(queries, 4), view_of(keys, 4)};
-    operand.pieces[0].extent = queries.size(1);
-  };
-  const auto add_table = [&](const Tensor& table) {
-    Dims& strides = problem.operands.emplace_back(operand_of(table, angle, 4)).view.strides;
-    std::swap(strides[2], strides[3]);
-  };
-  add_heads(rope.q, rope.k);
-  add_table(rope.cos);
-  problem.operands.emplace_back(x, Layout::kImmediate);  // the partners, which the kernel finds
-  add_table(rope.sin);
-  add_heads(results[0], results[1]);
-  return problem;
+  return {.input = dtype_of(rope.q.scalar_type()),
+          .angle = dtype_of(rope.cos.scalar_type()),
+          .interleaved = rope.interleaved,
+          .transposed = rope.transposed,
+          .half_width = rope.half_width,
+          .batch = sizes[0],
+          .query_heads = sizes[1],
+          .key_heads = rope.k.size(1),
+          .tokens = sizes[2],
+          .head_size = sizes[3],
+          .rotary_dim = rope.rotary_dim.expect_int(),
+          .inputs = {view_of(rope.q, 4), view_of(rope.k, 4)},
+          .outputs = {view_of(results[0], 4), view_of(results[1], 4)},
+          .cos = table_view(rope.cos),
+          .sin = table_view(rope.sin)};
 }
 
 Tensor turn_portably(const Rope& rope, const Tensor& x) {
@@ -86,7 +68,7 @@ void rope(Call& call) {
   const auto solve = [&](Backend& backend) {
     if (rope.q.numel() + rope.k.numel() > 0) backend.solve(describe(rope, call.results), device);
   };
-  solve_or_define(device, solve, [&] {
+  solve_or_decompose(device, solve, [&] {
     call.results[0].copy_(turn_portably(rope, rope.q));
     call.results[1].copy_(turn_portably(rope, rope.k));
   });

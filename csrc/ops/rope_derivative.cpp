@@ -33,8 +33,8 @@ struct RopeDerivative {
     const ScalarType wide = scalar_type_of(computed(dtype_of(b[0].scalar_type())));
     const Tensor products = call_op("mul", {in_dtype(joined(a), wide), joined(b)})[0];
     const Tensor aligned = table.unsqueeze(-3).unsqueeze(interleaved ? -1 : -2);
-    const Reducing dims = repeated_dims(aligned.sym_sizes(), products.sym_sizes());
-    return sum_over(products, dims, table.scalar_type()).view_as(table);
+    const DimMask dims = repeated_dims(aligned.sym_sizes(), products.sym_sizes());
+    return sum_over(products, dims, true, table.scalar_type()).view_as(table);
   }
 
   Tensors backward(const Tensors& inputs, Tensors gradients, const TensorFlags& wanted,

@@ -1,6 +1,7 @@
 #include "plan/launch.h"
 
 #include <bit>
+#include <limits>
 
 #include "program/device_code.h"
 
@@ -39,6 +40,18 @@ void Launch::put_offsets(const Dims& sizes, const Dims& strides, bool narrow) {
   }
 }
 
+void add_launch(Launch launch, std::vector<Launch>& launches) {
+  if (launch.parameters.size() > kMaxParameterBytes) {
+    throw Refusal("the operands have too many dims in all for one kernel: they take " +
+                  std::to_string(launch.parameters.size()) + " bytes to describe, of at most " +
+                  std::to_string(kMaxParameterBytes));
+  }
+  if (launch.blocks > std::numeric_limits<int32_t>::max()) {
+    throw Refusal("the operands are too large for one kernel");
+  }
+  launches.push_back(std::move(launch));
+}
+
 std::string kernel_name(const Launch& launch) { return "singe_" + std::string(launch.family); }
 
 std::string kernel_source(const Launch& launch) {
@@ -49,8 +62,9 @@ std::string kernel_source(const Launch& launch) {
   source += "\n#define SINGE_E4M3_SATURATES " + to_string(SINGE_E4M3_SATURATES);
   source += "\n#include \"float8.cuh\"\n#include \"estimates.cuh\"\n";
   source += "#include \"" + std::string(launch.family) + ".cuh\"\n\nnamespace singe {\n\n";
-  source += device_code(*launch.program, launch.family == "row");
-  source += "\nusing Kernel = " + launch.variant + ";\n";
+  for (const auto& [name, program, by_rows] : launch.parts)
+    source += device_code(*program, name, by_rows) + "\n";
+  source += "using Kernel = " + launch.variant + ";\n";
   source += "static_assert(sizeof(Kernel) == " + to_string(launch.parameters.size()) + ");\n";
   source += "\n}  // namespace singe\n\nSINGE_KERNEL(" + kernel_name(launch) + ", singe::Kernel, " +
             to_string(launch.resident_blocks) + ")\n";

@@ -32,14 +32,22 @@ inline constexpr int kMaxSplits = 0xfff;
 // A launch is written as the kernel's type and the bytes of its fields, side by side. The generated
 // source asserts that the two have the same size.
 struct Launch {
+  // A program that the kernel runs, and the name by which `variant` refers to it.
+  struct Part {
+    std::string_view name;
+    const Program* program;
+    bool by_rows = false;
+  };
+
   Launch(std::string_view family, const Program& program, bool wide_index)
-      : family(family), program(&program), wide_index(wide_index) {
+      : family(family), program(&program), parts{{"Program", &program}}, wide_index(wide_index) {
     variant.reserve(384);
     parameters.reserve(512);
   }
 
   std::string_view family;  // its header in kernels/
-  const Program* program;
+  const Program* program;   // all that it computes
+  std::vector<Part> parts;
   bool wide_index;
   std::string variant;  // a C++ type, which holds structure and never a size
   std::string parameters;
@@ -100,6 +108,9 @@ struct Launch {
     variant.append(digits, std::to_chars(digits, std::end(digits), number).ptr);
   }
 };
+
+// Throws Refusal if no GPU could run it.
+void add_launch(Launch launch, std::vector<Launch>& launches);
 
 // The CUDA source of a launch's kernel, which is named `kernel_name(launch)`.
 std::string kernel_source(const Launch& launch);

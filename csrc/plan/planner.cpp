@@ -1,7 +1,6 @@
 #include "plan/planner.h"
 
 #include <bit>
-#include <limits>
 
 #include "plan/operand.h"
 #include "plan/split.h"
@@ -43,27 +42,31 @@ Launch plan_map(Problem& problem, const Target& target) {
   return plan_stream(problem, target);
 }
 
-void add(Launch launch, std::vector<Launch>& launches) {
-  if (launch.parameters.size() > kMaxParameterBytes) {
-    throw Refusal("the operands have too many dims in all for one kernel: they take " +
-                  std::to_string(launch.parameters.size()) + " bytes to describe, of at most " +
-                  std::to_string(kMaxParameterBytes));
-  }
-  if (launch.blocks > std::numeric_limits<int32_t>::max()) {
-    throw Refusal("the operands are too large for one kernel");
-  }
-  launches.push_back(std::move(launch));
-}
-
 }  // namespace
 
+void lift(Problem& problem, Bindings& bindings) {
+  bindings.add_to_key({std::bit_cast<int64_t>(problem.program), problem.rank(),
+                       std::bit_cast<int64_t>(problem.order)});
+  for (const Dim& dim : problem.dims) {
+    bindings.add_to_key({dim.size, static_cast<int>(dim.role)});
+    if (dim.role != Role::kPlain) bindings.add_to_key({dim.before, dim.source_size, dim.position});
+  }
+  for (Operand& operand : problem.operands) {
+    const std::span<View> views = operand.views();
+    bindings.add_to_key({std::ssize(views) << 8 | static_cast<int>(operand.layout) << 4 |
+                         static_cast<int>(operand.border)});
+    operand.slot = bindings.lift(operand.bits);
+    for (View& view : views) bindings.lift(view);
+  }
+}
+
 void plan(Problem& problem, const Target& target, std::vector<Launch>& launches) {
-  if (problem.program->reduces()) return add(plan_reduce(problem, target), launches);
-  if (problem.dim_with(Role::kRow) >= 0) return add(plan_row(problem, target), launches);
-  if (problem.rotation.applies) return add(plan_rotary(problem, target), launches);
+  if (problem.dim_with(Role::kRow) >= 0) return add_launch(plan_row(problem, target), launches);
+  if (!problem.program->reductions.empty())
+    return add_launch(plan_reduce(problem, target), launches);
   simplify(problem, problem.outputs()[0].views()[0]);
   std::vector<Problem> parts = split(problem);
-  if (parts.empty()) return add(plan_map(problem, target), launches);
+  if (parts.empty()) return add_launch(plan_map(problem, target), launches);
   for (Problem& part : parts) plan(part, target, launches);
 }
 

@@ -1,9 +1,12 @@
+// The planner of a program over one box of elements, which most ops use. An op may bring its own,
+// as rotary.h does: a type that describes a call, with these same two functions.
 #pragma once
 
-#include "plan/launch.h"
-#include "plan/problem.h"
+#include "plan/bindings.h"
 
 namespace singe {
+
+void lift(Problem& problem, Bindings& bindings);
 
 // Adds the launches that solve `problem`, to run in their order, and uses the problem up.
 // Its addresses must have been lifted; see bindings.h.

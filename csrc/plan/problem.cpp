@@ -1,7 +1,5 @@
 #include "plan/problem.h"
 
-#include <limits>
-
 namespace singe {
 namespace {
 
@@ -129,11 +127,9 @@ int largest_element(std::span<const Operand> operands) {
 }
 
 bool needs_wide_index(const Problem& problem) {
-  // The margin lets a last block count past the end.
-  constexpr int64_t kLimit = std::numeric_limits<int32_t>::max() - (1 << 24);
-  if (problem.elements() > kLimit) return true;
+  if (problem.elements() > kLargestNarrowIndex) return true;
   for (const Dim& dim : problem.dims) {
-    if (std::abs(dim.before) + dim.size > kLimit) return true;
+    if (std::abs(dim.before) + dim.size > kLargestNarrowIndex) return true;
   }
   for (const Operand& operand : problem.operands) {
     for (const View& view : operand.views()) {
@@ -142,7 +138,7 @@ bool needs_wide_index(const Problem& problem) {
         const Dim& dim = problem.dims[d];
         reach += (std::max(dim.size, dim.source_size) - 1) * view.strides[d];
       }
-      if (reach > kLimit) return true;
+      if (reach > kLargestNarrowIndex) return true;
     }
   }
   return false;

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "plan/per_dim.h"
-#include "program/program.h"
+#include "program/rewrites.h"
 
 namespace singe {
 
@@ -67,15 +67,9 @@ struct Operand {
   std::span<const View> views() const { return const_cast<Operand*>(this)->views(); }
 };
 
-// A rotary embedding, over channels, tokens, the heads of q and then of k, and the batch.
-struct Rotation {
-  bool applies = false, interleaved = false, transposed = false, half_width = false;
-  int64_t channels = 0;  // that turn
-};
-
 // The most that the row strategy takes: elements of a row, and row reductions of a program.
 inline constexpr int64_t kLongestRow = 32768;
-inline constexpr int kMostRowSteps = 64;
+inline constexpr size_t kMostRowReductions = 64;
 
 // The longest row whose column sums that strategy can hold as well.
 inline constexpr int64_t kLongestSummedRow = 8192;
@@ -85,7 +79,7 @@ struct Problem {
   const Program* program;
   PerDim<Dim> dims;
   std::vector<Operand> operands;  // the program's inputs, then its outputs
-  Rotation rotation = {};
+  double order = 0;               // of a norm
 
   int rank() const { return dims.size(); }
   int64_t elements() const;
@@ -119,6 +113,9 @@ bool is_left_to_caches(const Problem& problem, const Operand& operand);
 bool only_strided(const Problem& problem);
 
 int largest_element(std::span<const Operand> operands);
+
+// For 32-bit indices. The margin lets a last block count past the end.
+inline constexpr int64_t kLargestNarrowIndex = (int64_t(1) << 31) - 1 - (1 << 24);
 
 // Whether an index or an offset may reach 2^31.
 bool needs_wide_index(const Problem& problem);

@@ -18,26 +18,18 @@ struct CombinerTraits {
   int state_bytes;
 };
 
-CombinerTraits combiner_of(const Program& program, bool wide_index) {
-  const ProgramOutput& output = program.outputs[0];
-  const int size = size_of(program.nodes[output.node].dtype);
-  const int with_position = 2 * std::max(size, wide_index ? 8 : 4);
-  switch (output.combiner) {
-    case Combiner::mean: return {"Mean", size};
-    case Combiner::prod: return {"Product", size};
-    case Combiner::amax: return {"Max", size};
-    case Combiner::amin: return {"Min", size};
-    case Combiner::any: return {"Any", size};
-    case Combiner::all: return {"All", size};
-    case Combiner::argmax: return {"ArgMax", with_position};
-    case Combiner::argmin: return {"ArgMin", with_position};
-    case Combiner::logsumexp: return {"LogSumExp", 2 * size};
-    case Combiner::norm:
-      if (output.order == 2) return {"Norm2", 2 * size};
-      if (output.order == 3) return {"Norm3", 2 * size};
-      return {output.order > 0 ? "PositiveNorm" : "NegativeNorm", 2 * size};
-    default: return {"Sum", size};
-  }
+CombinerTraits combiner_of(const Problem& problem, int value_bytes, bool wide_index) {
+  const Op op = problem.program->node_of(problem.program->reductions[0]).op;
+  const std::string_view name = traits(op).device;
+  if (traits(op).typing == Typing::kArgReduction)
+    return {name, 2 * std::max(value_bytes, wide_index ? 8 : 4)};
+  if (op != Op::norm) return {name, op == Op::logsumexp ? 2 * value_bytes : value_bytes};
+  const double order = problem.order;
+  return {order == 2   ? "Norm2"
+          : order == 3 ? "Norm3"
+          : order > 0  ? "PositiveNorm"
+                       : "NegativeNorm",
+          2 * value_bytes};
 }
 
 // The same problem, over one side of the matrix alone.
@@ -65,12 +57,17 @@ Merged positions_of(const Problem& problem) {
 
 Launch plan_reduce(Problem& problem, const Target& target) {
   const auto bytes_of = [&](const Operand& input) { return footprint(problem, input); };
-  const Operand& leader = *std::ranges::max_element(problem.inputs(), {}, bytes_of);
+  const Operand& leader = problem.inputs().empty()
+                              ? problem.outputs()[0]
+                              : *std::ranges::max_element(problem.inputs(), {}, bytes_of);
   simplify(problem, (leader.layout == Layout::kStrided ? leader : problem.outputs()[0]).view);
 
-  const Program& program = *problem.program;
-  Launch launch("reduce", program, needs_wide_index(problem));
-  const CombinerTraits combiner = combiner_of(program, launch.wide_index);
+  const auto [prologue, epilogue] = split_at_reduction(*problem.program);
+  const Program& program = *prologue;
+  const DType accumulator = program.outputs[0].dtype;
+  Launch launch("reduce", *problem.program, needs_wide_index(problem));
+  launch.parts = {{"Prologue", prologue}, {"Epilogue", epilogue}};
+  const CombinerTraits combiner = combiner_of(problem, size_of(accumulator), launch.wide_index);
   const Matrix matrix(problem, leader, combiner.state_bytes);
   const Role packed_role = problem.dims[0].role;
   reorder(
@@ -122,9 +119,7 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   const Merged positions = positions_of(problem);
   launch.put_offsets(positions.sizes, positions.strides);
 
-  const ProgramOutput& result = program.outputs[0];
-  launch.spell("Reduce<Program, ", combiner.name, "<",
-               traits(program.nodes[result.node].dtype).device_type,
+  launch.spell("Reduce<Prologue, Epilogue, ", combiner.name, "<", traits(accumulator).device_type,
                matrix.along_reduced ? ">, kReduced, " : ">, kKept, ", name_of(walk), ", ", width,
                ", ", layout.owned, ", ", layout.unroll, splits > 1 ? ", true, " : ", false, ",
                positions.sizes.size(), ", ");
@@ -141,7 +136,7 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   add_output(launch, kept, 0, stores_packs ? Access::kAligned : Access::kScattered);
   launch.spell(">");
 
-  launch.put(result.combiner == Combiner::mean ? double(matrix.reduced) : result.order);
+  launch.put(combiner.name == "Mean" ? double(matrix.reduced) : problem.order);
   launch.put_bound_pair(kRendezvousSlot);
   return launch;
 }

@@ -50,7 +50,7 @@ int aligned_width(const Problem& problem, int width) {
 
 // The shared memory of kernels/row_group.cuh, for so many rows side by side.
 int cell_bytes(const Program& program, int rows) {
-  return program.row_steps * rows * kWarpSize * sizeof(double);
+  return program.reductions.size() * rows * kWarpSize * sizeof(double);
 }
 
 // How many neighbouring rows a block takes together. If the outputs are not `written` across rows,
@@ -98,7 +98,7 @@ void add_operands(Launch& launch, const Problem& problem, int packed_rank, const
 }  // namespace
 
 bool suits_row_strategy(const Problem& problem) {
-  if (problem.dim_with(Role::kRow) < 0 || problem.program->row_steps > kMostRowSteps) return false;
+  if (problem.program->reductions.size() > kMostRowReductions) return false;
   const Operand* transposed =
       problem.elements() < kSmallestInPasses ? nullptr : find_transposed(problem, problem.operands);
   const int least_bytes = is_transposed(problem, problem.outputs()[0]) ? kSector : kPackBytes;
@@ -119,6 +119,7 @@ Launch plan_row(Problem& problem, const Target& target) {
   order.strides[0] = 1;
   simplify(problem, order);
   Launch launch("row", *problem.program, needs_wide_index(problem));
+  launch.parts[0].by_rows = true;
   const int64_t length = problem.dims[0].size;
   const auto summed = std::ranges::find_if(problem.outputs(), is_summed);
   const bool sums = summed != problem.outputs().end();

@@ -20,6 +20,5 @@ std::optional<Launch> plan_tiles(const Problem& problem, const Target& target);
 // These order the dims themselves.
 Launch plan_reduce(Problem& problem, const Target& target);
 Launch plan_row(Problem& problem, const Target& target);
-Launch plan_rotary(const Problem& problem, const Target& target);
 
 }  // namespace singe

@@ -10,245 +10,307 @@
 namespace singe {
 namespace {
 
-using Flow = std::vector<std::optional<Value>>;  // a gradient or a tangent for each node
-
-// Whether a node only widens a value of `dtype`.
-bool is_stored_in(const Program& program, NodeId id, DType dtype) {
-  const Node& node = program.nodes[id];
-  return node.op == Op::cast && node.dtype == computed(dtype) &&
-         program.nodes[node.args[0]].dtype == dtype;
+// Whether a change of argument `which` changes the node.
+bool follows(const Program& program, const Node& node, int which) {
+  const bool is_parameter = which == 1 && (node.op == Op::expand || node.op == Op::norm);
+  return traits(node.op).derivative && !is_parameter && is_in(node.dtype, kDifferentiable) &&
+         is_in(program.nodes[node.args[which]].dtype, kDifferentiable) &&
+         !(node.op == Op::where && which == 0);
 }
 
-// A new program that starts as a copy of another, with the arguments that derivative.h lists.
+// A new program that starts as a copy of another, and applies the rules of that one's nodes.
 class Derivation {
- public:
+ protected:
   explicit Derivation(const Program& program) : program_(program) {
-    for (const ProgramInput& input : program.inputs) inputs_.push_back(builder.input(input));
-    const bool is_norm = program.outputs[0].combiner == Combiner::norm;
-    parameter_ = builder.input({is_norm ? DType::F64 : DType::I64, Kind::number});
-    values_ = builder.replay(program, inputs_);
-  }
-
-  std::optional<Statistic> missing_statistic() const {
-    const ProgramOutput& output = program_.outputs[0];
-    return next_statistic(output, values_[output.node], statistics_);
-  }
-
-  void read_statistics(size_t count, bool by_rows = false) {
-    const DType dtype = values_[program_.outputs[0].node].dtype;
-    while (statistics_.size() < count) {
-      const Statistic statistic = *missing_statistic();
-      const Value given = builder.input({stored_dtype(statistic), Kind::tensor});
-      statistics_.push_back(by_rows && statistic.combiner == Combiner::sum
-                                ? apply(Op::row_sum, statistic.value)
-                                : builder.cast(given, dtype));
-    }
-  }
-
-  // An extreme of halves is a half, so the program's own result can serve as it is.
-  DType stored_dtype(const Statistic& statistic) const {
-    const ProgramOutput& output = program_.outputs[0];
-    const bool picks = statistic.combiner == Combiner::amax || statistic.combiner == Combiner::amin;
-    return picks && is_stored_in(program_, output.node, output.dtype) ? output.dtype
-                                                                      : statistic.value.dtype;
+    for (const ProgramInput& input : program.inputs) inputs_.push_back(builder_.input(input));
   }
 
   // Gradients and tangents stay in the computing type until they are stored.
-  Value widened(Value value, DType like) { return builder.cast(value, computed(like)); }
-
-  Value read_seed(DType dtype) {
-    const Value seed = widened(builder.input({dtype, Kind::tensor}), dtype);
-    seeds.emplace_back(seed.node, dtype);
-    return seed;
+  Value widened(Value value, NodeId like) {
+    return builder_.cast(value, computed(program_.nodes[like].dtype));
   }
 
-  int first_seed() const { return inputs_.size() + 1 + statistics_.size(); }
-
-  Value through(const ProgramOutput& output, Value seed) {
-    const Value x = values_[output.node];
-    return partial(output, widened(seed, x.dtype), x, parameter_, statistics_);
-  }
-
-  Value through(NodeId id, int which, Value seed) {
+  Value partial(NodeId id, int which, Value g, std::function<Value()> count = nullptr) {
     const Node& node = program_.nodes[id];
-    std::vector<Value> arguments;
-    for (const NodeId argument : node.arguments()) arguments.push_back(values_[argument]);
-    return partial(node.op, which, seed, arguments, values_[id]);
+    const std::span arguments = node.arguments();
+    const Value a = values_[arguments[0]], b = values_[arguments[arguments.size() > 1]];
+    return traits(node.op).derivative({g, a, b, values_[arguments.back()], values_[id],
+                                       values_[arguments[which]], which == 0 ? b : a, which,
+                                       which == 0, node.payload, std::move(count)});
   }
 
-  void accumulate(Flow& flow, NodeId id, Value term) {
-    term = widened(term, program_.nodes[id].dtype);
-    flow[id] = flow[id] ? apply(Op::add, *flow[id], term) : term;
-  }
-
-  Subprogram finish() { return without_unused_inputs(builder.finish()); }
-
-  Builder builder{DType::F64};
-  std::vector<std::pair<NodeId, DType>> seeds;  // each widened, with the dtype that it came in
-
- private:
   const Program& program_;
-  std::vector<Value> inputs_, values_, statistics_;
-  Value parameter_;
+  Builder builder_{DType::F64};
+  std::vector<Value> inputs_, values_;
 };
 
-bool carries_gradient(const Program& program, NodeId id) {
-  // `row_max` only keeps an exponential in range, so it counts as a constant.
-  return is_in(program.nodes[id].dtype, kDifferentiable) && program.nodes[id].op != Op::row_max;
-}
-
-bool carries_gradient(const Program& program, const ProgramOutput& output) {
-  return is_in(output.dtype, kDifferentiable) && !finds_position(output.combiner) &&
-         carries_gradient(program, output.node);
-}
-
-NodeId node_of_input(const Program& program, int input) {
-  const auto reads_it = [&](const Node& node) {
-    return node.op == Op::input && node.payload == input;
-  };
-  return std::ranges::find_if(program.nodes, reads_it) - program.nodes.begin();
-}
-
-// The nodes that have one value a row: its reductions, and what is made of them and of numbers.
-std::vector<bool> find_row_values(const Program& program) {
-  std::vector<bool> varies, row_values;
-  for (const Node& node : program.nodes) {
-    const auto any_argument = [&](const std::vector<bool>& flags) {
-      return std::ranges::any_of(node.arguments(), [&](NodeId id) { return flags[id]; });
-    };
-    const bool is_tensor =
-        node.op == Op::input && program.inputs[node.payload].kind != Kind::number;
-    varies.push_back(is_tensor || (!is_row_step(node.op) && any_argument(varies)));
-    row_values.push_back(!varies.back() && (is_row_step(node.op) || any_argument(row_values)));
+class Backward : Derivation {
+ public:
+  explicit Backward(const PullbackRequest& request)
+      : Derivation(*request.program), request_(request), terms_(program_.nodes.size()) {
+    for (const PullbackRequest::Input& input : request.inputs) input_dims_.push_back(input.varying);
+    extend_varying_dims(program_, input_dims_, dims_);
+    std::map<NodeId, Value> known;
+    for (size_t o = 0; o < program_.outputs.size(); ++o) {
+      const ProgramOutput& output = program_.outputs[o];
+      const Value result = add_input({output.dtype, Kind::tensor}, dims_[output.node]);
+      if (!request.outputs[o].has_result || !holds_reduction(program_, output)) continue;
+      const NodeId reduction = *reduction_behind(program_, output);
+      known.emplace(reduction, widened(result, reduction));
+    }
+    for (const ProgramOutput& output : program_.outputs)
+      seeds_.push_back(add_input({output.dtype, Kind::tensor}, dims_[output.node]));
+    values_ = builder_.replay(program_, inputs_, [&](NodeId id, Node& node) {
+      if (known.contains(id)) node = builder_.draft().nodes[known.at(id).node];
+    });
   }
-  return row_values;
-}
 
-// What elements send to a row's value is summed at once, so that its own rules run once a row.
-Flow gradients(const Program& program, Derivation& derivation, bool by_rows = false) {
-  derivation.read_statistics(statistics_of(program).size(), by_rows);
-  const std::vector<bool> is_row_value = find_row_values(program);
-  Flow flow(program.nodes.size()), unsummed(program.nodes.size());
-  const auto send = [&](NodeId to, Value term, bool from_elements) {
-    derivation.accumulate(from_elements && is_row_value[to] ? unsummed : flow, to, term);
-  };
-  for (const ProgramOutput& output : program.outputs) {
-    const Value seed = derivation.read_seed(output.dtype);
-    if (carries_gradient(program, output))
-      send(output.node, derivation.through(output, seed), true);
+  Pullback derive() {
+    find_wanted();
+    for (size_t o = 0; o < program_.outputs.size(); ++o) {
+      const NodeId id = program_.outputs[o].node;
+      if (request_.outputs[o].has_gradient) send(id, {seeds_[o], dims_[id], request_.shapes[o]});
+    }
+    std::vector<std::optional<Value>> gradients(program_.inputs.size());
+    for (int id = program_.nodes.size(), shape = request_.shapes.size(); id-- > 0;) {
+      const Node& node = program_.nodes[id];
+      shape -= node.reduces();
+      if (terms_[id].empty()) continue;
+      // Summing is left as late as it can be, so that it ends a launch. But what elements send to a
+      // row's value is summed at once, so that its own rules run once a row.
+      if (node.op == Op::input || program_.extents[id] == Extent::kRow) terms_[id] = {summed(id)};
+      if (node.op == Op::input) gradients[node.payload] = terms_[id][0].value;
+      for (const Term& term : terms_[id]) {
+        pass_on(id, node.reduces() ? Term{term.value, dims_[node.args[0]], request_.shapes[shape]}
+                                   : term);
+      }
+    }
+    return finish(gradients);
   }
-  for (NodeId id = program.nodes.size(); id-- > 0;) {
-    if (unsummed[id]) derivation.accumulate(flow, id, apply(Op::row_sum, *unsummed[id]));
-    const std::span arguments = program.nodes[id].arguments();
-    const bool spreads = is_row_step(program.nodes[id].op);
-    for (size_t which = 0; flow[id] && which < arguments.size(); ++which) {
-      if (!carries_gradient(program, arguments[which])) continue;
-      const Value term = spreads ? *flow[id] : derivation.through(id, which, *flow[id]);
-      send(arguments[which], term, spreads || !is_row_value[id]);
+
+ private:
+  // A part of a node's gradient, which is still to be summed over the dims that the node lacks.
+  struct Term {
+    Value value;
+    DimMask dims;  // that it varies along in principle; `value` may be constant along some
+    int shape;     // which has its sizes
+  };
+
+  // Appends the dims that each further node of `program` varies along.
+  static void extend_varying_dims(const Program& program, const std::vector<DimMask>& of_inputs,
+                                  std::vector<DimMask>& of_nodes) {
+    for (const Node& node : std::span(program.nodes).subspan(of_nodes.size())) {
+      DimMask dims = node.op == Op::input ? of_inputs[node.payload] : 0;
+      for (const NodeId argument : node.arguments()) dims |= of_nodes[argument];
+      of_nodes.push_back(node.reduces() ? dims & ~node.payload : dims);
     }
   }
-  return flow;
-}
+
+  Value add_input(ProgramInput input, DimMask dims) {
+    input_dims_.push_back(dims);
+    return builder_.input(input);
+  }
+
+  void find_wanted() {
+    for (const Node& node : program_.nodes) {
+      bool wanted = node.op == Op::input && request_.inputs[node.payload].wanted &&
+                    is_in(node.dtype, kDifferentiable);
+      for (int which = 0; which < traits(node.op).arity; ++which)
+        wanted = wanted || (wanted_[node.args[which]] && follows(program_, node, which));
+      wanted_.push_back(wanted);
+    }
+  }
+
+  // A number, or an iota of that length, which the caller works out.
+  Value counted(Kind kind, int shape, DimMask dims) {
+    const auto key = std::tuple(kind, shape, dims);
+    if (!counted_.contains(key)) {
+      const DimMask along = kind == Kind::iota ? dims : 0;
+      counted_.emplace(key, add_input({DType::I64, kind, along}, along));
+      counts_.push_back({shape, dims});
+    }
+    return counted_.at(key);
+  }
+
+  Value expanded(Value value, DimMask dims, int shape) {
+    extend_varying_dims(builder_.draft(), input_dims_, derived_dims_);
+    for (DimMask missing = dims & ~derived_dims_[value.node]; missing; missing &= missing - 1)
+      value = apply(Op::expand, value, counted(Kind::iota, shape, missing & -missing));
+    return value;
+  }
+
+  void send(NodeId to, Term term) {
+    if (!wanted_[to]) return;
+    term.value = widened(term.value, to);
+    const auto found = std::ranges::find_if(terms_[to], [&](const Term& other) {
+      return other.dims == term.dims && (other.shape == term.shape || term.dims == dims_[to]);
+    });
+    if (found == terms_[to].end()) return terms_[to].push_back(term);
+    found->value = apply(Op::add, found->value, term.value);
+  }
+
+  void pass_on(NodeId id, const Term& term) {
+    const Node& node = program_.nodes[id];
+    const auto count = [&] { return counted(Kind::number, term.shape, node.payload & term.dims); };
+    for (int which = 0; which < traits(node.op).arity; ++which) {
+      if (!wanted_[node.args[which]] || !follows(program_, node, which)) continue;
+      send(node.args[which], {partial(id, which, term.value, count), term.dims, term.shape});
+    }
+  }
+
+  Term summed(NodeId id) {
+    std::optional<Value> total;
+    for (const auto& [value, dims, shape] : terms_[id]) {
+      const DimMask excess = dims & ~dims_[id];
+      const Value sum = excess ? reduce(Op::sum, expanded(value, dims, shape), excess) : value;
+      total = total ? apply(Op::add, *total, sum) : sum;
+    }
+    return {*total, dims_[id], terms_[id][0].shape};
+  }
+
+  // The output whose gradient is also that of `input`, as it came.
+  std::optional<int> unchanged_seed(int input, Value gradient) {
+    for (int o = 0; o < std::ssize(seeds_); ++o) {
+      const ProgramOutput& output = program_.outputs[o];
+      const auto is_higher = [&](int other) {
+        return request_.inputs[other].rank > request_.inputs[input].rank;
+      };
+      if (output.dtype == program_.inputs[input].dtype &&
+          widened(seeds_[o], output.node).node == gradient.node &&
+          std::ranges::none_of(output.all.inputs, is_higher)) {
+        return o;
+      }
+    }
+    return std::nullopt;
+  }
+
+  Pullback finish(const std::vector<std::optional<Value>>& gradients) {
+    using Input = PullbackRequest::Input;
+    const int first_seed = program_.inputs.size() + seeds_.size();
+    const DimMask all_dims = last_dims(std::ranges::max(request_.inputs, {}, &Input::rank).rank);
+    std::vector<int> places(gradients.size(), -1), computed_inputs;
+    std::map<std::pair<NodeId, DimMask>, int> outputs;
+    for (int id = 0; id < std::ssize(program_.nodes); ++id) {
+      const int input = program_.nodes[id].payload;
+      if (program_.nodes[id].op != Op::input || !gradients[input]) continue;
+      if (const std::optional<int> seed = unchanged_seed(input, *gradients[input])) {
+        places[input] = first_seed + *seed;
+        continue;
+      }
+      const Value stored = builder_.cast(*gradients[input], program_.inputs[input].dtype);
+      const Value whole = expanded(stored, dims_[id], terms_[id][0].shape);
+      const DimMask squeezed = all_dims & ~last_dims(request_.inputs[input].rank);
+      const auto [entry, is_new] = outputs.try_emplace({whole.node, squeezed}, outputs.size());
+      if (is_new) builder_.output(whole, squeezed);
+      places[input] = entry->second;
+      computed_inputs.push_back(input);
+    }
+    for (const int input : computed_inputs) places[input] += input_dims_.size();
+    if (outputs.empty()) return {std::nullopt, counts_, places};
+    return {without_unused_inputs(builder_.finish()), counts_, places};
+  }
+
+  const PullbackRequest& request_;
+  std::vector<DimMask> input_dims_;           // of the new program's inputs
+  std::vector<DimMask> dims_, derived_dims_;  // of the nodes of the old program, and of the new one
+  std::vector<Value> seeds_;
+  std::vector<bool> wanted_;
+  std::vector<std::vector<Term>> terms_;
+  std::map<std::tuple<Kind, int, DimMask>, Value> counted_;
+  std::vector<Pullback::Count> counts_;
+};
+
+class Forward : Derivation {
+ public:
+  Forward(const Program& program, const std::vector<int>& moving)
+      : Derivation(program), input_tangents_(program.inputs.size()) {
+    for (const int input : moving)
+      input_tangents_[input] = builder_.input({program.inputs[input].dtype, Kind::tensor});
+    values_ = builder_.replay(program, inputs_);
+  }
+
+  Subprogram derive() {
+    for (NodeId id = 0; id < std::ssize(program_.nodes); ++id) tangents_.push_back(tangent_of(id));
+    for (const ProgramOutput& output : program_.outputs) {
+      if (!tangents_[output.node]) continue;
+      const Value stored = builder_.cast(*tangents_[output.node], output.dtype);
+      builder_.output(apply(Op::expand, stored, values_[output.node]), output.squeezed);
+    }
+    return without_unused_inputs(builder_.finish());
+  }
+
+ private:
+  std::optional<Value> tangent_of(NodeId id) {
+    const Node& node = program_.nodes[id];
+    std::optional<Value> total =
+        node.op == Op::input ? input_tangents_[node.payload] : std::nullopt;
+    for (int which = 0; which < traits(node.op).arity; ++which) {
+      const std::optional<Value>& tangent = tangents_[node.args[which]];
+      if (!tangent || !follows(program_, node, which)) continue;
+      const Value term = node.reduces() ? reduced(id, *tangent) : partial(id, which, *tangent);
+      total = total ? apply(Op::add, *total, widened(term, id)) : widened(term, id);
+    }
+    return total ? std::optional(widened(*total, id)) : std::nullopt;
+  }
+
+  Value reduced(NodeId id, Value tangent) {
+    const Node& node = program_.nodes[id];
+    tangent = apply(Op::expand, tangent, values_[node.args[0]]);
+    return traits(node.op).linear[0] ? reduce(node.op, tangent, node.payload)
+                                     : reduce(Op::sum, partial(id, 0, tangent), node.payload);
+  }
+
+  std::vector<std::optional<Value>> input_tangents_, tangents_;
+};
 
 }  // namespace
 
-const std::vector<Subprogram>& statistics_of(const Program& program) {
-  static auto& memo = *new Memo<const Program*, std::vector<Subprogram>>;
+const std::vector<std::vector<int>>& differentiable_inputs(const Program& program) {
+  static auto& memo = *new Memo<const Program*, std::vector<std::vector<int>>>;
   return memo.get(&program, [&] {
-    std::vector<Subprogram> statistics;
-    while (carries_gradient(program, program.outputs[0])) {
-      Derivation derivation(program);
-      derivation.read_statistics(statistics.size());
-      const std::optional<Statistic> next = derivation.missing_statistic();
-      if (!next) break;
-      derivation.builder.reduce(next->combiner, next->value, derivation.stored_dtype(*next),
-                                next->order);
-      statistics.push_back(derivation.finish());
+    std::vector<std::vector<int>> of_outputs;
+    for (const ProgramOutput& output : program.outputs) {
+      std::vector<int>& inputs = of_outputs.emplace_back();
+      std::vector<bool> reached(program.nodes.size());
+      reached[output.node] = is_in(output.dtype, kDifferentiable);
+      for (NodeId id = output.node; id >= 0; --id) {
+        const Node& node = program.nodes[id];
+        if (reached[id] && node.op == Op::input) inputs.push_back(node.payload);
+        for (int which = 0; reached[id] && which < traits(node.op).arity; ++which) {
+          if (follows(program, node, which)) reached[node.args[which]] = true;
+        }
+      }
     }
-    return statistics;
+    return of_outputs;
   });
 }
 
-bool result_is_statistic(const Program& program) {
-  const std::vector<Subprogram>& statistics = statistics_of(program);
-  if (statistics.empty()) return false;
-  const ProgramOutput &result = program.outputs[0], &first = statistics[0].program->outputs[0];
-  return first.combiner == result.combiner && first.dtype == result.dtype;
+std::optional<NodeId> reduction_behind(const Program& program, const ProgramOutput& output) {
+  const Node& last = program.nodes[output.node];
+  const NodeId id = last.op == Op::cast ? last.args[0] : output.node;
+  const Op op = program.nodes[id].op;
+  const bool is_read = op == Op::amax || op == Op::amin || op == Op::logsumexp || op == Op::norm;
+  return is_read && is_in(program.nodes[id].dtype, kFloat) ? std::optional(id) : std::nullopt;
 }
 
-const std::vector<int>& differentiable_inputs(const Program& program) {
-  static auto& memo = *new Memo<const Program*, std::vector<int>>;
-  return memo.get(&program, [&] {
-    Derivation derivation(program);
-    const Flow flow = gradients(program, derivation);
-    std::vector<int> inputs;
-    for (size_t id = 0; id < flow.size(); ++id) {
-      if (flow[id] && program.nodes[id].op == Op::input)
-        inputs.push_back(program.nodes[id].payload);
-    }
-    std::ranges::sort(inputs);
-    return inputs;
-  });
+bool holds_reduction(const Program& program, const ProgramOutput& output) {
+  const std::optional<NodeId> id = reduction_behind(program, output);
+  if (!id || id == output.node) return id.has_value();
+  // An extreme of halves is a half.
+  const Node &reduction = program.nodes[*id], &argument = program.nodes[reduction.args[0]];
+  return (reduction.op == Op::amax || reduction.op == Op::amin) && argument.op == Op::cast &&
+         argument.dtype == computed(output.dtype) &&
+         program.nodes[argument.args[0]].dtype == output.dtype;
 }
 
-const Pullback& pullback(const Program& program, const std::vector<int>& dense,
-                         const std::vector<int>& summed, bool by_rows) {
-  using Indices = std::vector<int>;
-  static auto& memo = *new Memo<std::tuple<const Program*, Indices, Indices, bool>, Pullback>;
-  return memo.get(std::tuple(&program, dense, summed, by_rows), [&] {
-    Derivation derivation(program);
-    const Flow flow = gradients(program, derivation, by_rows);
-    Builder& builder = derivation.builder;
-    const int arguments = derivation.first_seed() + program.outputs.size();
-
-    std::map<std::pair<NodeId, DType>, int> places;
-    for (int place = derivation.first_seed(); const auto& seed : derivation.seeds)
-      places[seed] = place++;
-    const auto gradient_of = [&](int input) {
-      return std::pair(*flow[node_of_input(program, input)], program.inputs[input].dtype);
-    };
-    Pullback result;
-    int outputs = 0;
-    for (const int input : dense) {
-      const auto [gradient, dtype] = gradient_of(input);
-      const auto [entry, is_new] = places.try_emplace({gradient.node, dtype}, arguments + outputs);
-      result.places.push_back(entry->second);
-      if (is_new) builder.output(builder.cast(gradient, dtype)), ++outputs;
-    }
-    // These are not shared: each is viewed in its input's shape, and autograd would give two leaves
-    // views of one tensor to accumulate in.
-    for (const int input : summed) {
-      const auto [gradient, dtype] = gradient_of(input);
-      builder.reduce(Combiner::sum, gradient, dtype);
-      result.places.push_back(arguments + outputs++);
-    }
-    if (outputs > 0) result.computed = derivation.finish();
-    return result;
-  });
+const Pullback& pullback(const PullbackRequest& request) {
+  static auto& memo = *new Memo<PullbackRequest, Pullback>;
+  return memo.get(request, [&] { return Backward(request).derive(); });
 }
 
 const Subprogram& pushforward(const Program& program, const std::vector<int>& moving) {
   static auto& memo = *new Memo<std::pair<const Program*, std::vector<int>>, Subprogram>;
-  return memo.get(std::pair(&program, moving), [&] {
-    Derivation derivation(program);
-    derivation.read_statistics(statistics_of(program).size());
-    Flow flow(program.nodes.size());
-    for (const int input : moving) {
-      flow[node_of_input(program, input)] = derivation.read_seed(program.inputs[input].dtype);
-    }
-    for (NodeId id = 0; id < NodeId(program.nodes.size()); ++id) {
-      const std::span arguments = program.nodes[id].arguments();
-      for (size_t which = 0; carries_gradient(program, id) && which < arguments.size(); ++which) {
-        const std::optional<Value> tangent = flow[arguments[which]];
-        if (tangent) derivation.accumulate(flow, id, derivation.through(id, which, *tangent));
-      }
-    }
-    const ProgramOutput& output = program.outputs[0];
-    const Value tangent = derivation.through(output, *flow[output.node]);
-    program.reduces() ? derivation.builder.reduce(Combiner::sum, tangent, output.dtype)
-                      : derivation.builder.output(derivation.builder.cast(tangent, output.dtype));
-    return derivation.finish();
-  });
+  return memo.get(std::pair(&program, moving), [&] { return Forward(program, moving).derive(); });
 }
 
 }  // namespace singe

@@ -1,46 +1,63 @@
 // Derivatives of a program, as programs. They recompute what they need of it, in registers.
-//
-// `program` has elementwise outputs of one shape, or one reduction. The arguments of what is
-// derived from it are, in this order: its inputs, the order of a norm or else the number of
-// elements that a result reduces, its statistics, and the seeds.
 #pragma once
 
 #include <optional>
 
-#include "program/program.h"
+#include "program/rewrites.h"
 
 namespace singe {
 
-// The reductions, over the same dims, that the derivatives of `program` read. Each may read those
-// before it.
-const std::vector<Subprogram>& statistics_of(const Program& program);
+// The inputs that the gradient of each output reaches.
+const std::vector<std::vector<int>>& differentiable_inputs(const Program& program);
 
-inline bool is_sum(const Subprogram& statistic) {
-  return statistic.program->outputs[0].combiner == Combiner::sum;
-}
+// The reduction that an output only converts, if its derivative reads its result.
+std::optional<NodeId> reduction_behind(const Program& program, const ProgramOutput& output);
 
-// Whether the first statistic is the program's own result, with nothing lost in its dtype.
-bool result_is_statistic(const Program& program);
+// Whether an output holds that reduction with nothing lost, and so can spare the derivative a pass.
+bool holds_reduction(const Program& program, const ProgramOutput& output);
 
-// The inputs that a gradient of one of the outputs reaches.
-const std::vector<int>& differentiable_inputs(const Program& program);
+// A gradient is summed wherever a value was broadcast, so a pullback depends on the call's shapes.
+struct PullbackRequest {
+  struct Input {
+    DimMask varying;  // the dims whose size is not 1
+    int rank;
+    bool wanted;
+    auto operator<=>(const Input&) const = default;
+  };
+  struct Output {
+    bool has_gradient, has_result;
+    auto operator<=>(const Output&) const = default;
+  };
 
+  const Program* program;
+  std::vector<Input> inputs;
+  std::vector<Output> outputs;
+  // For each output and then each reduction's argument, the first of these with the same shape.
+  std::vector<int> shapes;
+
+  auto operator<=>(const PullbackRequest&) const = default;
+};
+
+// Its arguments are the program's inputs, its results, their gradients, and then the `counts`. The
+// results and their gradients have no dims squeezed.
 struct Pullback {
+  // The number of elements along some dims of one of the request's shapes.
+  struct Count {
+    int shape;
+    DimMask dims;
+  };
+
   std::optional<Subprogram> computed;
-  // Where each gradient is, among the arguments and then the outputs of `computed`. Some are a seed
-  // as it came, and some are each other.
+  std::vector<Count> counts;
+  // For each input, where its gradient is among the arguments and then the outputs of `computed`,
+  // or -1. One that is an argument may still have to be expanded.
   std::vector<int> places;
 };
 
-// From a gradient for each output, the gradients of the `dense` inputs and then of the `summed`.
-// Each of those ends in a sum, for an input that was broadcast.
-//
-// `by_rows` is for a reduction over the last dim. The statistics that are sums are then row
-// reductions of the pullback itself, which leaves those arguments unread.
-const Pullback& pullback(const Program& program, const std::vector<int>& dense,
-                         const std::vector<int>& summed, bool by_rows = false);
+const Pullback& pullback(const PullbackRequest& request);
 
-// From a tangent for each of the `moving` inputs, the tangent of the only output.
+// Its arguments are the program's inputs, and then a tangent for each of the `moving` ones. It
+// gives the tangent of each output that those reach.
 const Subprogram& pushforward(const Program& program, const std::vector<int>& moving);
 
 }  // namespace singe

@@ -1,6 +1,7 @@
 #include "program/device_code.h"
 
 #include <algorithm>
+#include <set>
 #include <sstream>
 #include <utility>
 
@@ -26,15 +27,16 @@ std::vector<bool> find_estimated(const Program& program) {
 
 class Writer {
  public:
-  explicit Writer(const Program& program)
+  Writer(const Program& program, std::string_view name)
       : program_(program), count_(program.nodes.size()), estimated_(find_estimated(program)) {
     code_.imbue(std::locale::classic());
-    varies_.resize(count_);
+    code_ << "struct " << name << " {\n";
+    define_functions();
   }
 
   // One element in, one element out.
   std::string scalar_program() {
-    code_ << "struct Program {\n  static SINGE_FN void run(";
+    code_ << "  static SINGE_FN void run(";
     for (size_t i = 0; i < program_.inputs.size(); ++i) {
       code_ << traits(program_.inputs[i].dtype).device_type << " in" << i << ", ";
     }
@@ -54,8 +56,7 @@ class Writer {
   // loop over the rows, for what is the same all along each, and then one over the lanes.
   std::string row_program() {
     by_rows_ = true;
-    code_ << "struct Program {\n  static constexpr u32 kRowSteps = " << program_.row_steps
-          << ";\n\n";
+    code_ << "  static constexpr u32 kReductions = " << program_.reductions.size() << ";\n\n";
     code_ << "  template <class RowGroup, int kLanes>\n  static SINGE_FN void "
              "run(const RowGroup& group";
     for (size_t i = 0; i < program_.inputs.size(); ++i) {
@@ -67,23 +68,23 @@ class Writer {
     }
     code_ << ") {\n";
 
-    const std::vector<int> stages = find_stages();
-    for (int stage = 0, last = std::ranges::max(stages); stage <= last; ++stage) {
+    const std::vector<int> depths = find_depths();
+    for (int depth = 0, last = std::ranges::max(depths); depth <= last; ++depth) {
       std::vector<NodeId> of_rows, of_lanes;
       for (NodeId id = 0; id < count_; ++id) {
-        if (stages[id] != stage || estimated_[id]) continue;
-        if (is_row_step(program_.nodes[id].op)) {
-          define_row_step(id);
+        if (depths[id] != depth || estimated_[id]) continue;
+        if (program_.nodes[id].reduces()) {
+          define_reduction(id);
         } else {
           code_ << "    " << type_of(id) << " v" << id
-                << (varies_[id] ? "[kLanes];\n" : "[RowGroup::kRows];\n");
-          (varies_[id] ? of_lanes : of_rows).push_back(id);
+                << (varies(id) ? "[kLanes];\n" : "[RowGroup::kRows];\n");
+          (varies(id) ? of_lanes : of_rows).push_back(id);
         }
       }
       open_loop("RowGroup::kRows", of_rows);
       code_ << "    }\n";
       open_loop("kLanes", of_lanes);
-      for (size_t o = 0; stage == last && o < program_.outputs.size(); ++o) {
+      for (size_t o = 0; depth == last && o < program_.outputs.size(); ++o) {
         code_ << "      out" << o << "[k] = " << name_of(program_.outputs[o].node) << ";\n";
       }
       code_ << "    }\n";
@@ -98,23 +99,38 @@ class Writer {
   std::string name_of(NodeId id) const {
     return std::string("v")
         .append(std::to_string(id))
-        .append(!by_rows_     ? ""
-                : varies_[id] ? "[k]"
-                              : "[k % RowGroup::kRows]");
+        .append(!by_rows_    ? ""
+                : varies(id) ? "[k]"
+                             : "[k % RowGroup::kRows]");
   }
 
-  // For each node, the row reductions that must come before it, one after another.
-  std::vector<int> find_stages() {
-    std::vector<int> stages(count_);
+  bool varies(NodeId id) const { return program_.extents[id] == Extent::kElement; }
+
+  static bool has_expression(Op op) { return !traits(op).device.empty() && !traits(op).reduces(); }
+
+  void define_functions() {
+    std::set<Op> used;
+    for (const Node& node : program_.nodes) {
+      if (has_expression(node.op)) used.insert(node.op);
+    }
+    for (const Op op : used) {
+      const Operation& row = traits(op);
+      constexpr std::string_view kParameters[] = {"(T a)", "(T a, T b)", "(T a, T b, T c)"};
+      code_ << "  template <class T>\n  static SINGE_FN "
+            << (row.typing == Typing::kPredicate ? "bool " : "T ") << row.name
+            << kParameters[row.arity - 1] << " { return " << row.device << "; }\n\n";
+    }
+  }
+
+  // For each node, the reductions that must come before it, one after another.
+  std::vector<int> find_depths() const {
+    std::vector<int> depths(count_);
     for (NodeId id = 0; id < count_; ++id) {
       const Node& node = program_.nodes[id];
-      varies_[id] = node.op == Op::input && program_.inputs[node.payload].kind != Kind::number;
-      for (const NodeId argument : node.arguments()) {
-        stages[id] = std::max(stages[id], stages[argument] + is_row_step(node.op));
-        varies_[id] = varies_[id] || (varies_[argument] && !is_row_step(node.op));
-      }
+      for (const NodeId argument : node.arguments())
+        depths[id] = std::max(depths[id], depths[argument] + node.reduces());
     }
-    return stages;
+    return depths;
   }
 
   void open_loop(std::string_view count, const std::vector<NodeId>& nodes) {
@@ -122,11 +138,11 @@ class Writer {
     for (const NodeId id : nodes) define(id);
   }
 
-  void define_row_step(NodeId id) {
+  void define_reduction(NodeId id) {
     const Node& node = program_.nodes[id];
-    code_ << "    const auto v" << id << " = group.template reduce<" << steps_++
-          << (node.op == Op::row_sum ? ", Sum<" : ", Max<") << type_of(id)
-          << ">>([&](int k) { return " << name_of(node.args[0]) << "; });\n";
+    code_ << "    const auto v" << id << " = group.template reduce<" << reductions_++ << ", "
+          << traits(node.op).device << "<" << type_of(id) << ">>([&](int k) { return "
+          << name_of(node.args[0]) << "; });\n";
   }
 
   void define(NodeId id) {
@@ -148,7 +164,7 @@ class Writer {
     } else if (node.op == Op::cast) {
       code_ << "convert<" << type_of(id) << ">(" << name_of(node.args[0]) << ")";
     } else {
-      code_ << "op::" << traits(node.op).name;
+      code_ << (has_expression(node.op) ? "" : "op::") << traits(node.op).name;
       write_arguments(node);
     }
     code_ << ";\n";
@@ -165,16 +181,23 @@ class Writer {
   const Program& program_;
   const NodeId count_;
   const std::vector<bool> estimated_;
-  std::vector<bool> varies_;  // along a row
   bool by_rows_ = false;
-  int steps_ = 0;
+  int reductions_ = 0;
   std::ostringstream code_;
 };
 
 }  // namespace
 
-std::string device_code(const Program& program, bool by_rows) {
-  return by_rows ? Writer(program).row_program() : Writer(program).scalar_program();
+std::string device_code(const Program& program, std::string_view name, bool by_rows) {
+  Writer writer(program, name);
+  return by_rows ? writer.row_program() : writer.scalar_program();
+}
+
+// Those whose state is one value, of a size that a row group's cells hold.
+bool combines_in_rows(const Node& reduction) {
+  constexpr Op kPlain[] = {Op::sum, Op::mean, Op::prod, Op::amax, Op::amin};
+  return std::ranges::count(kPlain, reduction.op) && is_in(reduction.dtype, kNumeric) &&
+         size_of(reduction.dtype) >= 4;
 }
 
 }  // namespace singe

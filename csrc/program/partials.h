@@ -1,28 +1,43 @@
-// The derivative of each operation and combiner. A partial derivative of a scalar function is its
-// own transpose, so one rule serves both the backward and the forward mode.
+// The derivatives of operations that are too long for a row of operation_table.h.
 #pragma once
+
+#include <functional>
 
 #include "program/builder.h"
 
 namespace singe {
 
-// `seed` times the derivative of `result = op(arguments)` by argument `which`.
-Value partial(Op op, int which, Value seed, std::span<const Value> arguments, Value result);
-
-// A reduction over the same dims that the derivative of another one needs.
-struct Statistic {
-  Combiner combiner;
-  Value value;
-  double order = 0;
+// A rule gives `g` times the derivative of `y = operation(a, b, c)` by one argument. That is its
+// own transpose, so one rule serves both the backward and the forward mode.
+struct Partial {
+  Value g, a, b, c, y;
+  Value own, other;  // that argument, and the other of the first two
+  int which;
+  bool first;
+  // Of a reduction: its dims, and the number of elements along them.
+  DimMask dims;
+  std::function<Value()> count;
 };
 
-// The statistic of `x` that comes after those `known`, if `output` needs another.
-std::optional<Statistic> next_statistic(const ProgramOutput& output, Value x,
-                                        std::span<const Value> known);
+// Zero, but still of the shape of `g`, and not NaN where that is infinite.
+Value zero_like(Value g);
 
-// `seed` times the derivative of a reduction by its element `x`. `parameter` is the order of a
-// norm, and otherwise the number of elements.
-Value partial(const ProgramOutput& output, Value seed, Value x, Value parameter,
-              std::span<const Value> statistics);
+Value power_partial(Op op, const Partial& partial);
+template <Op kOp>
+Value power_partial(const Partial& partial) {
+  return power_partial(kOp, partial);
+}
+
+Value atan2_partial(const Partial& partial);
+Value extreme_partial(const Partial& partial);
+Value norm_partial(const Partial& partial);
+
+// Of x * sigmoid(inner), which both silu and the tanh form of gelu are.
+Value gate_slope(Value inner, Value x_times_inner_slope);
+Value gelu_slope(Value x);
+Value gelu_tanh_slope(Value x);
+
+// For each element, the product of the others along `dims`.
+Value product_of_others(Value x, DimMask dims);
 
 }  // namespace singe

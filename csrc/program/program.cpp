@@ -1,6 +1,7 @@
 #include "program/program.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "program/text.h"
 #include "support/memo.h"
@@ -8,18 +9,19 @@
 namespace singe {
 namespace {
 
-std::vector<bool> reachable(const Program& program, std::span<const ProgramOutput> outputs) {
-  std::vector<bool> reached(program.nodes.size());
-  for (const ProgramOutput& output : outputs) reached[output.node] = true;
+// Marks all that the marked nodes are computed from.
+void mark_arguments(const Program& program, std::vector<bool>& marked, bool through_reductions) {
   for (NodeId id = program.nodes.size(); id-- > 0;) {
-    if (!reached[id]) continue;
-    for (const NodeId argument : program.nodes[id].arguments()) reached[argument] = true;
+    const Node& node = program.nodes[id];
+    if (!marked[id] || (node.reduces() && !through_reductions)) continue;
+    for (const NodeId argument : node.arguments()) marked[argument] = true;
   }
-  return reached;
 }
 
 void drop_dead_nodes(Program& program) {
-  const std::vector<bool> live = reachable(program, program.outputs);
+  std::vector<bool> live(program.nodes.size());
+  for (const ProgramOutput& output : program.outputs) live[output.node] = true;
+  mark_arguments(program, live, true);
   std::vector<NodeId> renamed(program.nodes.size());
   std::vector<Node> kept;
   for (size_t id = 0; id < program.nodes.size(); ++id) {
@@ -33,15 +35,44 @@ void drop_dead_nodes(Program& program) {
   for (ProgramOutput& output : program.outputs) output.node = renamed[output.node];
 }
 
-std::vector<int> inputs_read_by(const Program& program, std::span<const ProgramOutput> outputs) {
-  const std::vector<bool> reached = reachable(program, outputs);
-  std::vector<int> inputs;
-  for (size_t id = 0; id < program.nodes.size(); ++id) {
-    if (reached[id] && program.nodes[id].op == Op::input)
-      inputs.push_back(program.nodes[id].payload);
+Dependencies dependencies_of(const Program& program, NodeId root, bool through_reductions) {
+  std::vector<bool> reached(program.nodes.size());
+  reached[root] = true;
+  mark_arguments(program, reached, through_reductions);
+  Dependencies found;
+  for (int id = 0, reduction = 0; id <= root; reduction += program.nodes[id++].reduces()) {
+    const Node& node = program.nodes[id];
+    if (reached[id] && node.op == Op::input) found.inputs.push_back(node.payload);
+    if (reached[id] && node.reduces()) found.reductions.push_back(reduction);
   }
-  std::ranges::sort(inputs);
-  return inputs;
+  std::ranges::sort(found.inputs);
+  return found;
+}
+
+Extent extent_of(const Program& program, const Node& node) {
+  if (node.reduces()) return Extent::kRow;
+  const bool is_tensor = node.op == Op::input && program.inputs[node.payload].kind != Kind::number;
+  Extent extent = is_tensor ? Extent::kElement : Extent::kUniform;
+  for (const NodeId argument : node.arguments())
+    extent = std::max(extent, program.extents[argument]);
+  return extent;
+}
+
+void analyse(Program& program) {
+  program.extents.clear();
+  program.reductions.clear();
+  for (NodeId id = 0; const Node& node : program.nodes) {
+    program.extents.push_back(extent_of(program, node));
+    if (node.reduces())
+      program.reductions.push_back({id, dependencies_of(program, node.args[0], false)});
+    ++id;
+  }
+  for (ProgramOutput& output : program.outputs) {
+    output.direct = dependencies_of(program, output.node, false);
+    output.all = dependencies_of(program, output.node, true);
+  }
+  const auto count = [&](Op op) { return std::ranges::count(program.nodes, op, &Node::op); };
+  program.reads_every_input = count(Op::input) == std::ssize(program.inputs) && !count(Op::expand);
 }
 
 }  // namespace
@@ -51,62 +82,14 @@ const Program& intern(Program program) {
   drop_dead_nodes(program);
   const std::string text = to_text(program);
   return programs.get(text, [&] {
-    for (ProgramOutput& output : program.outputs)
-      output.inputs = inputs_read_by(program, {&output, 1});
     program.text = text;
-    program.row_steps = std::ranges::count_if(program.nodes, is_row_step, &Node::op);
+    analyse(program);
     return std::move(program);
   });
 }
 
-Subprogram without_unused_inputs(const Program& program) {
-  std::vector<int> sources = inputs_read_by(program, program.outputs);
-  Program compact = program;
-  compact.inputs.clear();
-  for (const int source : sources) compact.inputs.push_back(program.inputs[source]);
-  for (Node& node : compact.nodes) {
-    if (node.op != Op::input) continue;
-    node.payload = std::ranges::lower_bound(sources, node.payload) - sources.begin();
-  }
-  return {&intern(std::move(compact)), std::move(sources)};
-}
-
-const Subprogram& select(const Program& program, const std::vector<int>& outputs) {
-  static auto& parts = *new Memo<std::pair<const Program*, std::vector<int>>, Subprogram>;
-  return parts.get(std::pair(&program, outputs), [&] {
-    Program part = program;
-    part.outputs.clear();
-    for (const int output : outputs) part.outputs.push_back(program.outputs[output]);
-    return without_unused_inputs(part);
-  });
-}
-
-const Program& converted(const Program& program, DType dtype) {
-  if (program.outputs[0].dtype == dtype) return program;
-  static auto& programs = *new Memo<std::pair<const Program*, DType>, const Program*>;
-  return *programs.get(std::pair(&program, dtype), [&] {
-    Program changed = program;
-    ProgramOutput& output = changed.outputs[0];
-    output.dtype = dtype;
-    if (!changed.reduces()) {
-      changed.nodes.push_back({Op::cast, dtype, {output.node}});
-      output.node = changed.nodes.size() - 1;
-    }
-    return &intern(std::move(changed));
-  });
-}
-
-const Program& conversion(DType from, DType to) {
-  static const auto& copies = *[] {
-    auto* programs = new std::vector<const Program*>;
-    for (size_t index = 0; index < std::size(kDTypes); ++index) {
-      const auto dtype = static_cast<DType>(index);
-      programs->push_back(
-          &intern({{{dtype, Kind::tensor}}, {{Op::input, dtype}}, {{0, dtype}}, {}}));
-    }
-    return programs;
-  }();
-  return converted(*copies[static_cast<int>(from)], to);
+double constant_value(const Node& node) {
+  return node.dtype == DType::F64 ? std::bit_cast<double>(node.payload) : int64_t(node.payload);
 }
 
 }  // namespace singe

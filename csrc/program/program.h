@@ -1,4 +1,7 @@
-// A program: what to compute from one element of each input. Every kernel runs one.
+// A program: a graph of operations on tensors and numbers. Every kernel runs one.
+//
+// Values broadcast as torch's do. A reduction is a node like any other, and leaves a dim of size 1
+// for each dim that it reduces.
 #pragma once
 
 #include <array>
@@ -10,13 +13,15 @@
 
 namespace singe {
 
-// How much say a value has in promotion, least first. A `position` input is given a dim, and holds
-// each element's coordinate along it.
-enum class Kind : uint8_t { number, scalar, tensor, position };
+// How much say a value has in promotion, least first. An `iota` input is given a length, and counts
+// from 0 along one dim.
+enum class Kind : uint8_t { number, scalar, tensor, iota };
 
-constexpr bool is_given_a_number(Kind kind) {
-  return kind == Kind::number || kind == Kind::position;
-}
+constexpr bool is_given_a_number(Kind kind) { return kind == Kind::number || kind == Kind::iota; }
+
+// How often a value changes. One that is made of reductions and numbers alone is the same all along
+// a row, which is the elements that a reduction combines.
+enum class Extent : uint8_t { kUniform, kRow, kElement };
 
 using NodeId = int32_t;
 
@@ -25,8 +30,9 @@ struct Node {
   Op op;
   DType dtype;
   std::array<NodeId, 3> args = {};
-  int64_t payload = 0;  // an input's position, or a constant's bits
+  uint64_t payload = 0;  // an input's index, a constant's bits, or a reduction's dims
 
+  bool reduces() const { return traits(op).reduces(); }
   std::span<const NodeId> arguments() const { return {args.data(), size_t(traits(op).arity)}; }
   auto operator<=>(const Node&) const = default;
 };
@@ -34,14 +40,29 @@ struct Node {
 struct ProgramInput {
   DType dtype;
   Kind kind;
+  DimMask dim = 0;  // of an iota
+};
+
+// Some of a program's inputs and reductions, by their indices.
+struct Dependencies {
+  std::vector<int> inputs, reductions;
+};
+
+// A value has the shape that its direct dependencies broadcast to: those that it does not reach
+// through a reduction.
+struct ProgramReduction {
+  NodeId node;
+  Dependencies direct;  // of its argument
 };
 
 struct ProgramOutput {
   NodeId node;
   DType dtype;
-  Combiner combiner = Combiner::none;
-  double order = 0;              // of a norm
-  std::vector<int> inputs = {};  // those that it depends on, which decide its shape
+  DimMask squeezed = 0;  // the dims of size 1 that its tensor lacks
+  Dependencies direct = {}, all = {};
+
+  // Whether it is a function of one reduction and of constants.
+  bool finishes_reduction() const { return direct.inputs.empty() && direct.reductions.size() == 1; }
 };
 
 // Programs are interned and never freed, so an address identifies one.
@@ -49,34 +70,23 @@ struct Program {
   std::vector<ProgramInput> inputs;
   std::vector<Node> nodes;  // arguments before their users, and nothing unused
   std::vector<ProgramOutput> outputs;
-  std::string text = {};
-  int row_steps = 0;
 
-  bool reduces() const { return outputs[0].combiner != Combiner::none; }
+  // `intern` works these out, and the dependencies of the outputs.
+  std::string text = {};
+  std::vector<Extent> extents = {};  // of each node
+  std::vector<ProgramReduction> reductions = {};
+  bool reads_every_input = false;  // and not only for its shape
+
   bool only_copies() const {
     return inputs.size() == 1 && nodes.size() == 1 && outputs.size() == 1;
   }
+  const Node& node_of(const ProgramReduction& reduction) const { return nodes[reduction.node]; }
 };
 
 // Drops the nodes that no output needs, and returns the one copy of the result.
 const Program& intern(Program program);
 
-// A program that reads some of a list of arguments: its input `i` is argument `sources[i]`.
-struct Subprogram {
-  const Program* program;
-  std::vector<int> sources;
-};
-
-// The part of `program` that computes `outputs`.
-const Subprogram& select(const Program& program, const std::vector<int>& outputs);
-
-// The same program, less the inputs that it does not read.
-Subprogram without_unused_inputs(const Program& program);
-
-// `program`, with its only output converted to `dtype`.
-const Program& converted(const Program& program, DType dtype);
-
-// The program that converts one tensor, or copies it if the dtypes are equal.
-const Program& conversion(DType from, DType to);
+// The value of a constant node.
+double constant_value(const Node& node);
 
 }  // namespace singe

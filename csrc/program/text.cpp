@@ -11,6 +11,14 @@ std::string real_text(double number) {
   return {digits, std::to_chars(digits, std::end(digits), number).ptr};
 }
 
+std::string dims_text(DimMask dims) {
+  std::string text;
+  for (int dim = -64; dim < 0; ++dim) {
+    if (dims >> (-1 - dim) & 1) text.append(text.empty() ? "" : " ").append(std::to_string(dim));
+  }
+  return text;
+}
+
 }  // namespace
 
 std::string to_text(const Program& program) {
@@ -30,7 +38,7 @@ std::string to_text(const Program& program) {
   size_t defined = 0;
   for (const ProgramInput& input : program.inputs) {
     line({name_of(defined++), "=", kKindNames[static_cast<int>(input.kind)],
-          traits(input.dtype).name});
+          input.kind == Kind::iota ? dims_text(input.dim) : traits(input.dtype).name});
   }
   std::vector<std::string> names;
   for (const Node& node : program.nodes) {
@@ -42,19 +50,13 @@ std::string to_text(const Program& program) {
     if (node.op == Op::constant) {
       words[0] = traits(node.dtype).name;
       words[1] = node.dtype == DType::F64 ? real_text(std::bit_cast<double>(node.payload))
-                                          : std::to_string(node.payload);
+                                          : std::to_string(int64_t(node.payload));
     }
+    if (node.reduces()) words[2] = dims_text(node.payload);
     line({names.back(), "=", traits(node.op).name, words[0], words[1], words[2]});
   }
-  for (const ProgramOutput& output : program.outputs) {
-    if (output.combiner == Combiner::none) {
-      line({"output", names[output.node]});
-    } else {
-      const std::string order = output.combiner == Combiner::norm ? real_text(output.order) : "";
-      line({"reduce", kCombinerNames[static_cast<int>(output.combiner)], names[output.node], order,
-            traits(output.dtype).name});
-    }
-  }
+  for (const ProgramOutput& output : program.outputs)
+    line({"output", names[output.node], dims_text(output.squeezed)});
   return text;
 }
 

@@ -6,8 +6,8 @@
 namespace singe {
 
 inline constexpr std::string_view kFormatName = "singe-program";
-inline constexpr int kFormatVersion = 1;
-inline constexpr std::string_view kKindNames[] = {"number", "scalar", "tensor", "position"};
+inline constexpr int kFormatVersion = 2;
+inline constexpr std::string_view kKindNames[] = {"number", "scalar", "tensor", "iota"};
 
 // Text that parses to an equivalent program.
 std::string to_text(const Program& program);

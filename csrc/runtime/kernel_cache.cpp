@@ -11,8 +11,8 @@
 namespace singe {
 namespace {
 
-// The code of one source, which any number of identities may have: each order of a norm has its
-// own.
+// The code of one source, which any number of identities may have: programs that differ only
+// in their dims have one each.
 class Module {
  public:
   static Module& of(const std::string& source, int architecture) {

@@ -1,7 +1,7 @@
 // Between torch's dtypes and numbers, and those of programs.
 #pragma once
 
-#include "program/program.h"
+#include "program/rewrites.h"
 #include "tensor/torch.h"
 
 namespace singe {

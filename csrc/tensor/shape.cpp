@@ -1,5 +1,6 @@
 #include "tensor/shape.h"
 
+#include "plan/per_dim.h"
 #include "tensor/errors.h"
 
 namespace singe {
@@ -99,29 +100,41 @@ Shape dense_shape(Sizes sizes, c10::MemoryFormat format) {
   return shape_in_order(std::move(sizes), order);
 }
 
-Sizes broadcast_sizes(const TensorRefs& tensors) {
-  Sizes sizes;
-  for (const Tensor* tensor : tensors) {
-    const c10::SymIntArrayRef own = tensor->sym_sizes();
-    if (own.size() > sizes.size()) sizes.insert(sizes.begin(), own.size() - sizes.size(), 1);
-    for (size_t dim = 0, at = sizes.size() - own.size(); dim < own.size(); ++dim, ++at) {
-      if (is_one(sizes[at])) {
-        sizes[at] = own[dim];
-      } else if (!is_one(own[dim])) {
-        SINGE_REQUIRE(must_equal(sizes[at], own[dim]),
-                      "expected operands that broadcast, but got size ", sizes[at], " and size ",
-                      own[dim], " at dim ", at, ", in an operand of shape ", own);
-      }
+void broadcast_with(Sizes& sizes, c10::SymIntArrayRef other) {
+  if (sizes.empty()) return sizes.append(other.begin(), other.end());
+  if (other.size() > sizes.size()) sizes.insert(sizes.begin(), other.size() - sizes.size(), 1);
+  for (size_t dim = 0, at = sizes.size() - other.size(); dim < other.size(); ++dim, ++at) {
+    if (is_one(sizes[at])) {
+      sizes[at] = other[dim];
+    } else if (!is_one(other[dim])) {
+      SINGE_REQUIRE(must_equal(sizes[at], other[dim]),
+                    "expected operands that broadcast, but got size ", sizes[at], " and size ",
+                    other[dim], " at dim ", at, ", in an operand of shape ", other);
     }
   }
-  return sizes;
 }
 
-Shape shape_following(Sizes sizes, const TensorRefs& operands, bool beside_number) {
+void require_rank_within_limit(int64_t rank) {
+  SINGE_REQUIRE(rank <= kMaxRank, "expected at most ", kMaxRank, " dims, but got ", rank);
+}
+
+DimMask mask_of(Arguments dims, int rank) {
+  require_rank_within_limit(rank);
+  DimMask mask = 0;
+  for (const IValue& dim : dims) {
+    const int wrapped = wrap_dim(dim.toInt(), rank, "dim");
+    const DimMask bit = DimMask(1) << (std::max(rank, 1) - 1 - wrapped);
+    SINGE_REQUIRE(!(mask & bit), "expected each dim once, but got dim ", wrapped, " twice");
+    mask |= bit;
+  }
+  return mask & last_dims(rank);
+}
+
+Shape shape_following(Sizes sizes, const TensorRefs& operands, bool beside_others) {
   const auto all = [&](auto holds) { return std::ranges::all_of(operands, holds); };
   if (sizes.size() <= 1) return dense_shape(std::move(sizes));
   // torch's short cuts. They matter for the strides of dims of size 1.
-  if (!beside_number && all([&](const Tensor* t) { return same_sizes(t->sym_sizes(), sizes); })) {
+  if (!beside_others && all([&](const Tensor* t) { return same_sizes(t->sym_sizes(), sizes); })) {
     for (const auto format : {c10::MemoryFormat::Contiguous, c10::MemoryFormat::ChannelsLast}) {
       if (all([&](const Tensor* t) { return t->is_contiguous_or_false(format); })) {
         return dense_shape(std::move(sizes), format);

@@ -2,6 +2,7 @@
 // tensors.
 #pragma once
 
+#include "program/operation.h"
 #include "tensor/torch.h"
 
 namespace singe {
@@ -39,10 +40,16 @@ SymInt checked_product(const SymInt& a, const SymInt& b);
 
 Shape dense_shape(Sizes sizes, c10::MemoryFormat format = c10::MemoryFormat::Contiguous);
 
-Sizes broadcast_sizes(const TensorRefs& tensors);
+// Makes `sizes` what they and `other` broadcast to.
+void broadcast_with(Sizes& sizes, c10::SymIntArrayRef other);
+
+void require_rank_within_limit(int64_t rank);
+
+// The dims that an argument names, of a tensor of `rank` dims.
+DimMask mask_of(Arguments dims, int rank);
 
 // Dense strides in the order of the operands' own, as torch gives an elementwise result.
-Shape shape_following(Sizes sizes, const TensorRefs& operands, bool beside_number);
+Shape shape_following(Sizes sizes, const TensorRefs& operands, bool beside_others);
 
 // As `torch.empty_like`.
 Shape shape_like(const Tensor& tensor);

@@ -40,13 +40,13 @@ def decomposition_of(call: fx.Node) -> fx.Graph | None:
         args, kwargs = fx.map_arg((call.args, call.kwargs), by_node.__getitem__)
 
         def run() -> Any:
-            torch.ops._singe.trace_definitions(True)
+            torch.ops._singe.trace_decompositions(True)
             return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
 
         rounding = _Rounding(at_once=op is torch.ops.singe.fused.default)
         # A function mode would call the op afresh, and lose the choice of kernel.
         with torch._C.DisableTorchFunction(), rounding, _Filling(given) as filling:
-            results = restoring(lambda: torch.ops._singe.trace_definitions(False), run)
+            results = restoring(lambda: torch.ops._singe.trace_decompositions(False), run)
         return list(map(filling.value_of, pytree.tree_leaves(results)))
 
     result: Any = tensors_of(call)[0]

@@ -1,0 +1,146 @@
+// Programs that a kernel runs while it holds a row. Beside any number of reductions along the row,
+// it can sum over all rows, as the gradient of a weight or a bias needs.
+#include <bit>
+
+#include "apply/launches.h"
+#include "plan/planner.h"
+#include "program/device_code.h"
+#include "tensor/dtypes.h"
+
+namespace singe {
+namespace {
+
+using Flags = c10::SmallVector<bool, 8>;
+
+// The reductions whose results the elements read in turn. They gain the most from a held row.
+Flags find_reused(const Program& program, const Shapes& shapes, const Sizes& box) {
+  Flags reused(program.reductions.size());
+  for (const ProgramReduction& reduction : program.reductions) {
+    for (const int earlier : reduction.direct.reductions) reused[earlier] = true;
+  }
+  for (size_t index = 0; index < program.outputs.size(); ++index) {
+    const ProgramOutput& output = program.outputs[index];
+    if (output.finishes_reduction() || !same_sizes(shapes.outputs[index], box)) continue;
+    for (const int reduction : output.direct.reductions) reused[reduction] = true;
+  }
+  return reused;
+}
+
+// The dim of the first reduction that is reused, or else the last dim.
+DimMask find_row_dim(const Program& program, const Shapes& shapes, const Flags& reused) {
+  const size_t first = std::ranges::find(reused, true) - reused.begin();
+  if (first == reused.size()) return 1;
+  const DimMask dims = program.node_of(program.reductions[first]).payload;
+  const DimMask varying = dims & varying_dims(shapes.reductions[first]);
+  return varying ? varying & -varying : dims & -dims;
+}
+
+bool is_along_row(const Node& node, const Sizes& argument, const Sizes& box, DimMask row) {
+  return combines_in_rows(node) && (node.payload & (varying_dims(argument) | row)) == row &&
+         size_along(argument, row) == size_along(box, row);
+}
+
+// Its outputs must do no more than convert it, since a second launch finishes it.
+bool sums_over_rows(const Program& program, int index, const Sizes& argument, const Sizes& box) {
+  const NodeId id = program.reductions[index].node;
+  const Node& node = program.nodes[id];
+  const auto only_converts = [&](const ProgramOutput& output) {
+    const Node& last = program.nodes[output.node];
+    return !std::ranges::count(output.direct.reductions, index) || output.node == id ||
+           (last.op == Op::cast && last.args[0] == id);
+  };
+  return node.op == Op::sum && node.dtype == DType::F32 && same_sizes(argument, box) &&
+         ((node.payload ^ 1) & varying_dims(box)) == varying_dims(box) &&
+         std::ranges::all_of(program.outputs, only_converts);
+}
+
+// Whether holding the last dim beats a launch for each reduction that is not reused.
+bool saves_a_pass(const Application& application, c10::IntArrayRef box,
+                  c10::ArrayRef<Tensor> results) {
+  // Shorter rows, and those that are no whole packs, are read faster twice by the other strategies.
+  constexpr int64_t kShortestRow = 64, kRowMultiple = 8;
+  // That a thread has the registers for.
+  constexpr size_t kMostTensors = 8, kMostNodes = 128;
+
+  const Program& program = *application.program;
+  const auto lies_in_rows = [](const Tensor& tensor) {
+    return tensor.dim() == 0 || tensor.size(-1) == 1 || tensor.stride(-1) <= 1;
+  };
+  const auto is_tensor = [](const IValue* operand) { return operand->isTensor(); };
+  const bool fits_registers =
+      program.nodes.size() <= kMostNodes && program.reductions.size() <= kMostRowReductions / 2 &&
+      std::ranges::count_if(application.operands, is_tensor) + results.size() <= kMostTensors;
+  return box.size() >= 2 && box.back() >= kShortestRow && box.back() <= kLongestSummedRow &&
+         box.back() % kRowMultiple == 0 && fits_registers &&
+         std::ranges::all_of(results, lies_in_rows) &&
+         std::ranges::all_of(application.operands, [&](const IValue* operand) {
+           return !operand->isTensor() || lies_in_rows(operand->toTensor());
+         });
+}
+
+// Each row group leaves a row of partial sums, and a small reduction adds those up.
+void launch_with_sums(Backend& backend, const Application& whole, const std::vector<int>& sums,
+                      c10::IntArrayRef box, c10::ArrayRef<Tensor> results) {
+  const c10::Device device = results[0].device();
+  const int64_t length = box.back();
+  const int64_t groups =
+      summing_groups(c10::multiply_integers(box) / length, length, backend.target(device));
+  Tensors written = results.vec();
+  std::vector<int> summed;
+  for (int index = 0; const ProgramOutput& output : whole.program->outputs) {
+    if (output.finishes_reduction() && std::ranges::count(sums, output.direct.reductions[0])) {
+      written[index] = allocate(dense_shape({groups, length}), at::kFloat, device).select(0, 0);
+      summed.push_back(index);
+    }
+    ++index;
+  }
+
+  Problem problem =
+      describe({&with_terms_as_outputs(*whole.program, sums), whole.operands}, box, written);
+  problem.dims[0].role = Role::kRow;
+  for (const int output : summed) {
+    Operand& partials = problem.operands[problem.inputs().size() + output];
+    partials.layout = Layout::kSummed;
+    partials.view.extent = groups;
+  }
+  backend.solve(std::move(problem), device);
+  for (const int output : summed) {
+    const IValue partials = written[output].as_strided({groups, length}, {length, 1});
+    const Application total = {&summation(at::kFloat, results[output].scalar_type(), 0b10, true),
+                               {&partials}};
+    launch(backend, total, Shapes(total), results[output].view(length));
+  }
+}
+
+}  // namespace
+
+bool launch_by_rows(Backend& backend, const Application& application, const Shapes& shapes,
+                    const Sizes& box, c10::ArrayRef<Tensor> results) {
+  const Program& program = *application.program;
+  const c10::IntArrayRef sizes = c10::asIntArrayRefUnchecked(box);
+  const Flags reused = find_reused(program, shapes, box);
+  const DimMask row = find_row_dim(program, shapes, reused);
+  if (!(row & last_dims(box.size())) || c10::multiply_integers(sizes) == 0) return false;
+  if (std::ranges::count(reused, false) && (row != 1 || !saves_a_pass(application, sizes, results)))
+    return false;
+
+  std::vector<int> sums;
+  for (int index = 0; index < std::ssize(program.reductions); ++index) {
+    const Sizes& argument = shapes.reductions[index];
+    if (is_along_row(program.node_of(program.reductions[index]), argument, box, row)) continue;
+    if (reused[index] || !sums_over_rows(program, index, argument, box)) return false;
+    sums.push_back(index);
+  }
+  if (!sums.empty()) return launch_with_sums(backend, application, sums, sizes, results), true;
+
+  Problem problem = describe(application, sizes, results);
+  const int row_dim = std::countr_zero(row);
+  if (row_dim > 0)
+    reorder(problem, order_by(problem.rank(), [&](int dim) { return dim != row_dim; }));
+  problem.dims[0].role = Role::kRow;
+  if (!suits_row_strategy(problem)) return false;
+  backend.solve(std::move(problem), results[0].device());
+  return true;
+}
+
+}  // namespace singe

@@ -1,0 +1,136 @@
+#include "program/rewrites.h"
+
+#include <algorithm>
+
+#include "support/memo.h"
+
+namespace singe {
+namespace {
+
+template <class Detail, class Result>
+using MemoOfPrograms = Memo<std::pair<const Program*, Detail>, Result>;
+
+// Makes the value of `node` the only output, in `dtype`.
+void end_with(Program& program, NodeId node, DType dtype) {
+  if (program.nodes[node].dtype != dtype) {
+    program.nodes.push_back({Op::cast, dtype, {node}});
+    node = program.nodes.size() - 1;
+  }
+  program.outputs = {{node, dtype}};
+}
+
+}  // namespace
+
+Subprogram without_unused_inputs(const Program& program) {
+  Program compact = intern(program);
+  std::vector<int> sources;
+  for (const Node& node : compact.nodes) {
+    if (node.op == Op::input) sources.push_back(node.payload);
+  }
+  std::ranges::sort(sources);
+  compact.inputs.clear();
+  for (const int source : sources) compact.inputs.push_back(program.inputs[source]);
+  for (Node& node : compact.nodes) {
+    if (node.op != Op::input) continue;
+    node.payload = std::ranges::lower_bound(sources, int(node.payload)) - sources.begin();
+  }
+  return {&intern(std::move(compact)), std::move(sources)};
+}
+
+const Subprogram& select(const Program& program, const std::vector<int>& outputs) {
+  static auto& memo = *new MemoOfPrograms<std::vector<int>, Subprogram>;
+  return memo.get(std::pair(&program, outputs), [&] {
+    Program part = program;
+    part.outputs.clear();
+    for (const int output : outputs) part.outputs.push_back(program.outputs[output]);
+    return without_unused_inputs(part);
+  });
+}
+
+const Subprogram& without_expands(const Program& program) {
+  static auto& memo = *new Memo<const Program*, Subprogram>;
+  return memo.get(&program, [&] {
+    Program plain = program;
+    const auto skip = [&](NodeId& id) {
+      if (plain.nodes[id].op == Op::expand) id = plain.nodes[id].args[0];
+    };
+    for (Node& node : plain.nodes)
+      std::ranges::for_each_n(node.args.begin(), traits(node.op).arity, skip);
+    for (ProgramOutput& output : plain.outputs) skip(output.node);
+    return without_unused_inputs(plain);
+  });
+}
+
+const Hoisted& hoist(const Program& program, int reduction) {
+  static auto& memo = *new MemoOfPrograms<int, Hoisted>;
+  return memo.get(std::pair(&program, reduction), [&] {
+    const NodeId id = program.reductions[reduction].node;
+    const DType dtype = program.nodes[id].dtype;
+    Program alone = program, rest = program;
+    end_with(alone, id, dtype);
+    rest.nodes[id] = {Op::input, dtype, {}, program.inputs.size()};
+    rest.inputs.push_back({dtype, Kind::tensor});
+    return Hoisted{without_unused_inputs(alone), without_unused_inputs(rest)};
+  });
+}
+
+const Program& with_terms_as_outputs(const Program& program, const std::vector<int>& sums) {
+  static auto& memo = *new MemoOfPrograms<std::vector<int>, const Program*>;
+  return *memo.get(std::pair(&program, sums), [&] {
+    Program changed = program;
+    for (ProgramOutput& output : changed.outputs) {
+      if (!output.finishes_reduction() || !std::ranges::count(sums, output.direct.reductions[0]))
+        continue;
+      const Node& sum = program.node_of(program.reductions[output.direct.reductions[0]]);
+      output = {sum.args[0], sum.dtype};
+    }
+    return &intern(std::move(changed));
+  });
+}
+
+const AroundReduction& split_at_reduction(const Program& program) {
+  static auto& memo = *new Memo<const Program*, AroundReduction>;
+  return memo.get(&program, [&] {
+    const NodeId id = program.reductions[0].node;
+    const Node& reduction = program.nodes[id];
+    // A register holds 32 bits, and narrower integers would be cut to size after every step.
+    const auto in_register = [](DType dtype) { return size_of(dtype) < 4 ? DType::I32 : dtype; };
+    Program prologue = program, epilogue = program;
+    end_with(prologue, reduction.args[0], in_register(program.nodes[reduction.args[0]].dtype));
+
+    const DType combined = in_register(reduction.dtype);
+    epilogue.inputs = {{combined, Kind::tensor}};
+    epilogue.nodes.insert(epilogue.nodes.begin(), {Op::input, combined});
+    for (Node& node : epilogue.nodes) {
+      for (int a = 0; a < traits(node.op).arity; ++a) ++node.args[a];
+    }
+    epilogue.nodes[id + 1] = {Op::cast, reduction.dtype, {0}};
+    end_with(epilogue, program.outputs[0].node + 1, program.outputs[0].dtype);
+    return AroundReduction{&intern(std::move(prologue)), &intern(std::move(epilogue))};
+  });
+}
+
+const Program& converted(const Program& program, DType dtype) {
+  if (program.outputs[0].dtype == dtype) return program;
+  static auto& memo = *new MemoOfPrograms<DType, const Program*>;
+  return *memo.get(std::pair(&program, dtype), [&] {
+    Program changed = program;
+    end_with(changed, program.outputs[0].node, dtype);
+    changed.outputs[0].squeezed = program.outputs[0].squeezed;
+    return &intern(std::move(changed));
+  });
+}
+
+const Program& conversion(DType from, DType to) {
+  static const auto& copies = *[] {
+    auto* programs = new std::vector<const Program*>;
+    for (size_t index = 0; index < std::size(kDTypes); ++index) {
+      const auto dtype = static_cast<DType>(index);
+      programs->push_back(&intern({{{dtype, Kind::tensor}}, {{Op::input, dtype}}, {{0, dtype}}}));
+    }
+    return programs;
+  }();
+  return converted(*copies[static_cast<int>(from)], to);
+}
+
+}  // namespace singe

@@ -1,0 +1,48 @@
+// Programs that are made from other programs, each once.
+#pragma once
+
+#include "program/program.h"
+
+namespace singe {
+
+// A program that reads some of a list of arguments: its input `i` is argument `sources[i]`.
+struct Subprogram {
+  const Program* program;
+  std::vector<int> sources;
+};
+
+// The same program, less the inputs that it does not read.
+Subprogram without_unused_inputs(const Program& program);
+
+// The part of `program` that computes `outputs`.
+const Subprogram& select(const Program& program, const std::vector<int>& outputs);
+
+// The same program, less all that only gives values their shapes. A launch knows those already.
+const Subprogram& without_expands(const Program& program);
+
+struct Hoisted {
+  Subprogram reduction;  // that reduction alone
+  Subprogram rest;       // the program, with its result as one more argument at the end
+};
+
+const Hoisted& hoist(const Program& program, int reduction);
+
+// `program` with the terms of a sum in the place of each output that finishes it, for the `sums`
+// among its reductions.
+const Program& with_terms_as_outputs(const Program& program, const std::vector<int>& sums);
+
+// A program of one reduction, as the two that a reducing kernel runs.
+struct AroundReduction {
+  const Program* prologue;  // from the same inputs to what is combined
+  const Program* epilogue;  // from the combined value to the output
+};
+
+const AroundReduction& split_at_reduction(const Program& program);
+
+// `program`, with its only output converted to `dtype`.
+const Program& converted(const Program& program, DType dtype);
+
+// The program that converts one tensor, or copies it if the dtypes are equal.
+const Program& conversion(DType from, DType to);
+
+}  // namespace singe
