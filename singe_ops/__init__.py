@@ -3,6 +3,7 @@
 import typing as _typing
 
 from singe_ops import _ops
+from singe_ops import _stored_names as _stored_names  # lets old pickles load
 from singe_ops import _torch as _torch  # registers the ops with torch's subsystems
 from singe_ops import nn as nn
 from singe_ops._fuse import fuse as fuse

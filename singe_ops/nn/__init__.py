@@ -1,7 +1,5 @@
 """Building blocks for hand-written models."""
 
-import sys
-
 import torch
 from torch import Tensor
 
@@ -9,9 +7,6 @@ from singe_ops._ops import attention, movement
 from singe_ops.nn._appender import Appender
 
 __all__ = ["KVCache", "RMSNorm", "apply_rotary_pos_emb", "repeat_kv"]
-
-# Stored pickles of a `KVCache` look for its appender under this name.
-sys.modules["singe_ops._appender"] = sys.modules[Appender.__module__]
 
 
 class RMSNorm(torch.nn.RMSNorm):
