@@ -10,10 +10,11 @@ PACKAGE = ROOT / "singe_ops"
 
 # A part of the package may import only from earlier layers.
 LAYERS = [
-    "_native _program _unobserved",
+    "_native _unobserved",
+    "_program",
     "_ops",
     "_fuse _plan nn",
-    "_torch _transformers",
+    "_stored_names _torch _transformers",
     "__init__",
     "_cli",
     "__main__",

@@ -10,7 +10,7 @@ from torch._C import _functorch
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.host import example_of
 from singe_ops._ops.overloads import ops
-from singe_ops._program import dtype_name
+from singe_ops._program.graph import dtype_name
 from singe_ops._unobserved import unobserved
 
 # Pairs of a slot and the first one that holds the same elements.

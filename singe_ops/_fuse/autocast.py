@@ -6,7 +6,7 @@ import torch
 
 from singe_ops._fuse.graph import Graph, Node
 from singe_ops._fuse.host import is_same
-from singe_ops._ops.counterparts import COUNTERPARTS, KEYS, has_rule, is_narrow
+from singe_ops._ops.counterparts import COUNTERPARTS, IN_THE_WIDEST, KEYS, has_rule, is_narrow
 
 # Other names in `rules` for the ops that have counterparts.
 _SPELLINGS = {
@@ -15,8 +15,6 @@ _SPELLINGS = {
     "__rpow__": "pow",
     "arctan2": "atan2",
 }
-# These run in float32 only if an operand is float32, even a 0-d one.
-_IN_THE_WIDEST = ("addcdiv", "addcmul", "atan2")
 
 
 def widened(graph: Graph, name: str, operands: list[Any]) -> list[Any]:
@@ -29,7 +27,7 @@ def widened(graph: Graph, name: str, operands: list[Any]) -> list[Any]:
             continue
         nodes = [x for x in operands if isinstance(x, Node)]
         narrow = [x for x in nodes if is_narrow(x.dtype) and _lies_on(graph, x, device)]
-        if counterpart not in _IN_THE_WIDEST or (
+        if counterpart not in IN_THE_WIDEST or (
             narrow and any(x.dtype == torch.float32 and _lies_on(graph, x, device) for x in nodes)
         ):
             casts = {id(x): graph.cast(x, torch.float32) for x in narrow}

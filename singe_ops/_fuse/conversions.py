@@ -8,7 +8,7 @@ import torch
 from singe_ops._fuse.arguments import number_type, plain_number
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.numbers import Number
-from singe_ops._program import dtype_name
+from singe_ops._program.graph import dtype_name
 
 
 def require_fit(value: Any, dtype: torch.dtype) -> None:

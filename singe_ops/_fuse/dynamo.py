@@ -21,14 +21,19 @@ from singe_ops._fuse.symbolic import for_compile, for_export
 from singe_ops._fuse.tracer import name_of, rule_name_of
 from singe_ops._fuse.traces import traces_by_name
 from singe_ops._ops.overloads import ops
-from singe_ops._program import dtype_name
+from singe_ops._program.graph import Node, Output, Program
+from singe_ops._program.text import write
 
-# Each gives its input back, but rounded even where Inductor would have kept it in float32.
-_ROUNDING = {
-    dtype: f"singe-program 1 float32\n%0 = tensor {dtype_name(dtype)}\n%1 = cast %0 float32\n"
-    f"%2 = cast %1 {dtype_name(dtype)}\noutput %2\n"
-    for dtype in (torch.float16, torch.bfloat16)
-}
+
+def _rounding(dtype: torch.dtype) -> Program:
+    """Gives its input back, but rounded even where Inductor would have kept it in float32."""
+    half = Node("tensor", (), dtype)
+    wide = Node("cast", (half,), torch.float32)
+    rounded = Node("cast", (wide,), dtype)
+    return Program((half, wide, rounded), (Output(rounded),))
+
+
+_ROUNDING = {dtype: write(_rounding(dtype)) for dtype in (torch.float16, torch.bfloat16)}
 
 # Only tensors may leave an opaque call. The rest of its result waits here, for Dynamo to fetch as a
 # constant straight after it has run the call on fake tensors.

@@ -1,7 +1,8 @@
-"""The operations of a traced function, and their text as a program."""
+"""The operations of a traced function, and the program that they make."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +13,9 @@ from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.host import Host
 from singe_ops._fuse.numbers import Number
 from singe_ops._ops.counterparts import is_narrow
-from singe_ops._ops.overloads import ops
-from singe_ops._program import dtype_name
-from singe_ops._unobserved import unobserved
+from singe_ops._program import graph as programs
+from singe_ops._program.graph import Output, Program
+from singe_ops._program.text import read, write
 
 MAX_OPERANDS = 128
 MAX_NODES = 2000
@@ -30,20 +31,15 @@ _NUMBER_DTYPES = {
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Node:
-    """One line of a program."""
+class Node(programs.Node):
+    """A node of the program, with what tracing knows about its shape and its origin."""
 
-    line: str  # with {} for each argument
     arguments: tuple["Node", ...]
-    dtype: torch.dtype
-    rank: int | None  # None for a number
-    tensors: frozenset["Node"] = frozenset()  # the inputs whose shapes broadcast to its own
+    rank: int | None = None  # as the function sees it; None for a number
+    tensors: frozenset["Node"] = frozenset()  # the inputs that it is computed from
     slot: int | None = None  # of an input
-    casts: tuple[torch.dtype, ...] = ()  # that follow a reduction, each in a launch of its own
-
-    @property
-    def reduces(self) -> bool:
-        return self.line.startswith("reduce ")
+    is_reduced: bool = False  # whether it is a reduction, or comes from one
+    squeezed: tuple[int, ...] = ()  # the reduced dims that the program keeps and `rank` omits
 
     @property
     def sources(self) -> frozenset["Node"]:
@@ -56,7 +52,6 @@ class Graph:
     def __init__(self, host: Host, usual_constants: frozenset[str] | None) -> None:
         self.host = host
         self.constants: set[str] = set()
-        self.reducing: tuple[list[int] | None, bool] | None = None
         self._usual_constants = usual_constants
         self._nodes: list[Node] = []
         self._numbers: dict[int, Node] = {}
@@ -64,7 +59,7 @@ class Graph:
         self._rounded: set[Node] = set()
 
     def tensor(self, slot: int, dtype: torch.dtype, rank: int) -> Node:
-        return self._add(Node(_declaration(dtype, rank), (), dtype, rank, slot=slot))
+        return self._add(_input(dtype, rank, slot))
 
     def node(self, operand: Any) -> Node:
         """The node of a node or a number."""
@@ -79,81 +74,67 @@ class Graph:
         value = plain_number(operand)
         if kind is complex or (kind is int and value >= 1 << 63):  # the text cannot hold these
             return self._number(self.host.constant(value), torch.uint64 if kind is int else dtype)
-        line = f"constant {dtype_name(dtype)} {int(value) if kind is bool else value!r}"
-        if self._is_varying(line):
-            node = self._number(self.host.constant(value), dtype)
-            self._varying.add(node)
-            return node
-        self.constants.add(line)
-        return self._add(Node(line, (), dtype, None))
+        constant = f"{kind.__name__} {value!r}"  # which tells 0.0 from -0.0, and equates NaNs
+        if self._is_varying(constant):
+            return self._varying_number(value, dtype)
+        self.constants.add(constant)
+        return self._add(Node("constant", (), dtype, constant=value))
 
     def apply(self, operation: str, *operands: Any) -> Node:
-        return self._derive(operation + " {}" * len(operands), operands)
+        return self._add(self._derive(operation, operands))
 
     def cast(self, operand: Any, dtype: torch.dtype) -> Node:
         """From here on, and before, every use of `operand` sees it rounded to its own dtype."""
         node = self.node(operand)
         self._rounded.add(node)
+        return self.convert(node, dtype)
+
+    def convert(self, node: Node, dtype: torch.dtype) -> Node:
+        """A cast straight from the precision that `node` is computed in."""
         if node.dtype == dtype and node.rank is not None:
             return node
-        if not (node.reduces and node.dtype.is_floating_point and dtype.is_floating_point):
-            return self._derive(f"cast {{}} {dtype_name(dtype)}", [node])
-        if node.casts or is_narrow(node.dtype) or node.dtype != node.arguments[0].dtype:
-            return self._add(dataclasses.replace(node, dtype=dtype, casts=(*node.casts, dtype)))
-        return self.reduced_into(node, dtype)
-
-    def reduced_into(self, node: Node, dtype: torch.dtype) -> Node:
-        """A reduction that converts its accumulator straight to `dtype`."""
-        if node.casts or not (node.dtype.is_floating_point and dtype.is_floating_point):
-            return self.cast(node, dtype)
-        line = f"{node.line.rpartition(' ')[0]} {dtype_name(dtype)}"
-        return self._add(dataclasses.replace(node, line=line, dtype=dtype))
+        return self._add(self._derive("cast", [node], dtype))
 
     def viewed(self, node: Node, like: Node) -> Node:
         """`node` as seen through the input `like`, whose shape differs only in leading ones."""
         if node.rank == like.rank:
             return node
-        spread = self.spread(node, like, node.dtype)
-        line = f"cast {{}} {dtype_name(node.dtype)}"
-        return self._add(Node(line, (spread,), node.dtype, like.rank, spread.sources))
+        copy = self._derive("cast", [self.spread(node, like, node.dtype)], node.dtype)
+        return self._add(dataclasses.replace(copy, rank=like.rank))
 
     def spread(self, operand: Any, like: Node, dtype: torch.dtype) -> Node:
         """`operand` in `dtype`, broadcast against `like`."""
         node = self.cast(operand, dtype)
-        # A value takes its shape from the inputs that it depends on, even in name only.
-        return node if like.sources <= node.sources else self.apply("where", like, node, node)
+        return node if like.sources <= node.sources else self.apply("expand", node, like)
 
     def reduce(
-        self,
-        words: str,
-        node: Node,
-        dims: list[int] | None,
-        keepdim: bool,
-        dtype: torch.dtype | None,
+        self, operation: str, operands: Sequence[Node], dims: tuple[int, ...], keepdim: bool
     ) -> Node:
-        """`words` are the reduction's name, {} and, for a norm, its order."""
-        if self.reducing not in (None, (dims, keepdim)):
-            refuse("cannot fuse reductions that differ in `dim` or `keepdim`")
-        self.reducing = (dims, keepdim)
-        reduced = self._derive(f"reduce {words}", [self.cast(node, dtype) if dtype else node])
-        dtype = dtype or reduced.dtype
-        rank = node.rank or 0
-        if not keepdim:
-            rank = 0 if dims is None else max(rank - len(dims), 0)
-        line = f"{reduced.line} {dtype_name(dtype)}"
-        return self._add(dataclasses.replace(reduced, line=line, dtype=dtype, rank=rank))
+        node = self._derive(operation, operands)
+        squeezed = () if keepdim else dims
+        rank = (node.rank or 0) - len(squeezed)
+        return self._add(
+            dataclasses.replace(node, dims=dims, rank=rank, is_reduced=True, squeezed=squeezed)
+        )
 
-    def program(self, outputs: Sequence[Node]) -> tuple[str, list[Node]]:
-        """The text that computes `outputs`, and the inputs that it declares."""
-        for node in (output.arguments[0] if output.reduces else output for output in outputs):
-            if any((source.rank or 0) > (node.rank or 0) for source in node.sources):
-                reason = "an updated tensor overlaps another of fewer dims; clone one of them first"
-                refuse(reason, RuntimeError)
+    def order(self, order: float) -> Node:
+        """The order of a norm. All that have no kernels of their own share one."""
+        if order in (0, 1, 2) or math.isinf(order):
+            return self._add(Node("constant", (), torch.float64, constant=order))
+        return self._varying_number(order, torch.float64)
+
+    def program(self, outputs: Sequence[Node]) -> tuple[Program, list[Node]]:
+        """The program that computes `outputs`, and its inputs."""
         live = set(outputs)
         for node in reversed(self._nodes):
             if node in live:
                 live.update(node.arguments)
         nodes = [node for node in self._nodes if node in live]
+        reduced = [node.arguments[0] for node in nodes if node.reduces]
+        for node in (*reduced, *(output for output in outputs if not output.is_reduced)):
+            if any((source.rank or 0) > (node.rank or 0) for source in node.sources):
+                reason = "an updated tensor overlaps another of fewer dims; clone one of them first"
+                refuse(reason, RuntimeError)
         inputs = [node for node in nodes if node.slot is not None]
         if (operands := len(set(inputs) - self._varying) + len(outputs)) > MAX_OPERANDS:
             refuse(f"expected at most {MAX_OPERANDS} inputs and outputs, but got {operands}")
@@ -161,8 +142,13 @@ class Graph:
             refuse("expected a result to depend on a tensor, which tells the device")
         others = [node for node in nodes if node.slot is None]
         used = {argument for node in others for argument in node.arguments}
-        rounded = set(filter(_is_held_wide, used & {*self._rounded, *outputs}))
-        return _text(inputs + others, outputs, rounded, torch.get_default_dtype()), inputs
+        rounded = filter(_is_held_wide, used & {*self._rounded, *outputs})
+        roundings: dict[programs.Node, programs.Node] = {
+            node: programs.Node("cast", (node,), node.dtype) for node in rounded
+        }
+        results = tuple(Output(node, node.squeezed) for node in outputs)
+        program = Program((*inputs, *others), results, torch.get_default_dtype())
+        return program.replacing(roundings), inputs
 
     def _is_varying(self, constant: str) -> bool:
         """Whether a constant is new since the first trace, as a captured number that changes is.
@@ -172,24 +158,37 @@ class Graph:
         usual = self._usual_constants
         return usual is not None and constant not in usual and len(self._varying) < MAX_VARYING
 
+    def _varying_number(self, value: float, dtype: torch.dtype) -> Node:
+        node = self._number(self.host.constant(value), dtype)
+        self._varying.add(node)
+        return node
+
     def _number(self, slot: int, dtype: torch.dtype) -> Node:
         if slot not in self._numbers:
-            node = Node(_declaration(dtype, None), (), dtype, None, slot=slot)
-            self._numbers[slot] = self._add(node)
+            self._numbers[slot] = self._add(_input(dtype, None, slot))
         return self._numbers[slot]
 
-    def _derive(self, line: str, operands: Sequence[Any]) -> Node:
+    def _derive(
+        self, operation: str, operands: Sequence[Any], cast_to: torch.dtype | None = None
+    ) -> Node:
         arguments = tuple(map(self.node, operands))
-        if any(argument.reduces for argument in arguments):
-            refuse(f"cannot fuse `{line.split()[0]}` after a reduction, which must come last")
-        ranks = [argument.rank for argument in arguments]
+        is_reduced = any(argument.is_reduced for argument in arguments)
+        if is_reduced and operation != "cast":
+            refuse(f"cannot fuse `{operation}` after a reduction, which must come last")
         types = tuple((node.dtype, node.rank and 1) for node in arguments)
         try:
-            dtype = _result_dtype(line, types, torch.get_default_dtype())
+            dtype = _result_dtype(operation, types, cast_to, torch.get_default_dtype())
         except RuntimeError as error:
             refuse(str(error).removeprefix("singe::fused: "), type(error))
-        tensors = frozenset().union(*(argument.sources for argument in arguments))
-        return self._add(Node(line, arguments, dtype, max(rank or 0 for rank in ranks), tensors))
+        return Node(
+            operation,
+            arguments,
+            dtype,
+            rank=max(argument.rank or 0 for argument in arguments),
+            tensors=frozenset().union(*(argument.sources for argument in arguments)),
+            is_reduced=is_reduced,
+            squeezed=arguments[0].squeezed,
+        )
 
     def _add(self, node: Node) -> Node:
         if len(self._nodes) == MAX_NODES:
@@ -198,58 +197,26 @@ class Graph:
         return node
 
 
-def _declaration(dtype: torch.dtype, rank: int | None) -> str:
+def _input(dtype: torch.dtype, rank: int | None, slot: int | None = None) -> Node:
     kind = "number" if rank is None else "tensor" if rank else "scalar"
-    return f"{kind} {dtype_name(dtype)}"
+    return Node(kind, (), dtype, rank=rank, slot=slot)
 
 
 def _is_held_wide(node: Node) -> bool:
     """Whether it may be a half that is computed, and so kept in float32."""
     is_half = is_narrow(node.dtype) or node.dtype == torch.complex32
-    return is_half and node.slot is None and not node.line.startswith("cast ")
-
-
-def _text(
-    nodes: Sequence[Node], outputs: Sequence[Node], rounded: set[Node], default_dtype: torch.dtype
-) -> str:
-    names: dict[Node, str] = {}
-    lines = [f"singe-program 1 {dtype_name(default_dtype)}"]
-
-    def line(node: Node) -> str:
-        return node.line.format(*(names[argument] for argument in node.arguments))
-
-    def define(node: Node, definition: str) -> None:
-        names[node] = f"%{len(lines) - 1}"
-        lines.append(f"{names[node]} = {definition}")
-
-    for node in nodes:
-        if not node.reduces:
-            define(node, line(node))
-            if node in rounded:
-                define(node, f"cast {names[node]} {dtype_name(node.dtype)}")
-    lines += [line(node) if node.reduces else f"output {names[node]}" for node in outputs]
-    return "\n".join(lines) + "\n"
+    return is_half and node.slot is None and node.operation != "cast"
 
 
 @functools.cache
 def _result_dtype(
-    line: str, types: tuple[tuple[torch.dtype, int | None], ...], default_dtype: torch.dtype
+    operation: str,
+    types: tuple[tuple[torch.dtype, int | None], ...],
+    cast_to: torch.dtype | None,
+    default_dtype: torch.dtype,
 ) -> torch.dtype:
     """Asks the native builder, so that the rules of promotion are written once."""
-    inputs = [Node(_declaration(dtype, rank), (), dtype, rank) for dtype, rank in types]
-    result = Node(line, tuple(inputs), default_dtype, 0)
-    # The op takes its device from a tensor, which an operation on numbers alone lacks.
-    inputs.append(Node(_declaration(torch.bool, 1), (), torch.bool, 1))
-
-    def ask() -> torch.dtype:
-        tensors = [
-            torch.empty((1,) * node.rank, dtype=node.dtype, device="meta")
-            for node in inputs
-            if node.rank is not None
-        ]
-        text = _text([*inputs, result], [result], set(), default_dtype)
-        (output,) = ops.fused.default(text, tensors, [False] * (len(inputs) - len(tensors)))
-        dtype: torch.dtype = output.dtype
-        return dtype
-
-    return unobserved(ask)
+    inputs = tuple(_input(dtype, rank) for dtype, rank in types)
+    result = Node(operation, inputs, cast_to or default_dtype)
+    program = Program((*inputs, result), (Output(result),), default_dtype)
+    return read(write(program)).outputs[0].node.dtype

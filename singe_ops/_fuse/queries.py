@@ -29,7 +29,7 @@ def _broadcast(a: int, b: int) -> int:
 
 
 def _size(graph: Graph, a: Node, dim: Any = None) -> Any:
-    if a.reduces:
+    if a.is_reduced:
         refuse("cannot fuse a use of a reduction's size")
     sizes: list[Any] = []
     for from_end in range(-(a.rank or 0), 0):

@@ -5,7 +5,8 @@ One rule serves every spelling: operator, method, function and op, in place or n
 """
 
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from singe_ops._fuse.conversions import require_fit, require_integer_fit
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.graph import Graph, Node
 from singe_ops._fuse.numbers import pinned
-from singe_ops._ops.catalog import BINARY, REDUCTIONS, reduced_dims
-from singe_ops._program import dtype_name
+from singe_ops._program.graph import dtype_name
+from singe_ops._program.operations import OPERATIONS
 
 Rule = Callable[..., Node]
 
@@ -23,15 +24,15 @@ Rule = Callable[..., Node]
 KEYWORDS = {
     **dict.fromkeys(["input", "self", "x", "gate"], "a"),
     **dict.fromkeys(["other", "exponent", "end", "src", "fill_value", "up"], "b"),
+    "weight": "c",
     "condition": "cond",
     "axis": "dim",
     "keepdims": "keepdim",
     "p": "ord",
 }
 
-_UNARY = """neg abs sign square reciprocal sqrt rsqrt exp expm1 log log1p sin cos tanh erf sigmoid
-    relu silu floor ceil trunc round isnan isinf isfinite logical_not bitwise_not"""
-_BINARY = (*BINARY, "logical_and", "logical_or", "logical_xor")
+# Torch's functions of these names are views, which the operations of programs are not.
+_VIEWS = ("detach", "expand")
 
 _DTYPE_METHODS = {
     "bool": torch.bool,
@@ -101,6 +102,10 @@ def _unary(operation: str, graph: Graph, a: Any) -> Node:
 
 def _binary(operation: str, graph: Graph, a: Any, b: Any) -> Node:
     return graph.apply(operation, a, b)
+
+
+def _ternary(operation: str, graph: Graph, a: Any, b: Any, c: Any) -> Node:
+    return graph.apply(operation, a, b, c)
 
 
 def _reflected(rule: Rule, graph: Graph, a: Any, b: Any, **options: Any) -> Node:
@@ -209,7 +214,8 @@ def _tensor(
 
 
 def _reduce(
-    words: str,
+    operation: str,
+    parameters: tuple[Node, ...],
     graph: Graph,
     a: Node,
     dim: Any = None,
@@ -217,27 +223,49 @@ def _reduce(
     *,
     dtype: torch.dtype | None = None,
 ) -> Node:
-    dims = reduced_dims(words.split()[0], pinned(dim))
-    return graph.reduce(words, a, dims, bool(keepdim), dtype)
+    dims = _reduced_dims(operation, pinned(dim), a.rank or 0)
+    operand = graph.cast(a, dtype) if dtype else a
+    result = graph.reduce(operation, (operand, *parameters), dims, bool(keepdim))
+    return graph.convert(result, dtype or result.dtype)
+
+
+def _reduced_dims(operation: str, dim: Any, rank: int) -> tuple[int, ...]:
+    """Counted from the end. A 0-d tensor takes the dims of a 1-D one, and has none to reduce."""
+    named = [] if dim is None else list(dim) if isinstance(dim, Sequence) else [dim]
+    # In torch, an empty list means no dim to `all` and `any`, and every dim to the others.
+    if dim is None or not (named or operation in ("all", "any")):
+        return tuple(range(-rank, 0))
+    count = max(rank, 1)
+    for one in named:
+        if not -count <= one < count:
+            refuse(f"expected dim in [{-count}, {count - 1}], but got {one}", IndexError)
+    dims = {operator.index(one) % count - count for one in named}
+    if len(dims) < len(named):
+        refuse(f"expected each dim at most once, but got {named}", RuntimeError)
+    return tuple(sorted(dims)) if rank else ()
 
 
 def _norm(graph: Graph, a: Node, ord: Any = 2, *args: Any, **options: Any) -> Node:
     order = 2.0 if isinstance(ord, str) and ord == "fro" else float(ord)
-    return _reduce(f"vector_norm {{}} {order!r}", graph, a, *args, **options)
+    return _reduce("vector_norm", (graph.order(order),), graph, a, *args, **options)
 
 
 def _extreme(name: str, graph: Graph, a: Node, b: Any = None, **options: Any) -> Node:
     if options or not (b is None or isinstance(b, Node)):
         refuse(f"cannot fuse `{name}` over a dim, which has two results; use a{name} or arg{name}")
-    return graph.apply(f"{name}imum", a, b) if b else _reduce(f"a{name} {{}}", graph, a)
+    return graph.apply(f"{name}imum", a, b) if b else _reduce(f"a{name}", (), graph, a)
 
 
 def _rules() -> dict[str, Rule]:
     bind = functools.partial
+    by_arity: dict[int, Rule] = {1: _unary, 2: _binary, 3: _ternary}
+    # Each row of the table serves the function of its name, unless that has a rule below.
     rules: dict[str, Rule] = {
-        **{name: bind(_unary, name) for name in _UNARY.split()},
-        **{name: bind(_binary, name) for name in _BINARY},
-        **{name: bind(_reduce, f"{name} {{}}") for name in REDUCTIONS},
+        name: bind(_reduce, name, ()) if row.reduces else bind(by_arity[row.arity], name)
+        for name, row in OPERATIONS.items()
+        if row.arity and name not in _VIEWS
+    }
+    rules |= {
         **{name: bind(_type, dtype=dtype) for name, dtype in _DTYPE_METHODS.items()},
         "add": bind(_scaled, "add"),
         "sub": bind(_scaled, "sub"),
@@ -245,8 +273,6 @@ def _rules() -> dict[str, Rule]:
         "addcdiv": bind(_addc, "div"),
         "div": _div,
         "floor_divide": bind(_binary, "div_floor"),
-        "fma": lambda graph, a, b, c: graph.apply("fma", a, b, c),
-        "lerp": lambda graph, a, b, weight: graph.apply("lerp", a, b, weight),
         "gelu": _gelu,
         "geglu": _geglu,
         "clamp": _clamp,

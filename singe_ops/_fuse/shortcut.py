@@ -35,7 +35,7 @@ def shortcut(args):
 """
 
 _ONLY_COMPUTES = """\
-outputs = fused(program, {tensors}, {numbers}{reducing})
+outputs = fused(program, {tensors}, {numbers})
     return assemble({results})"""
 
 _ANY_TRACE = """\
@@ -56,7 +56,7 @@ def write_shortcut(trace: Trace, signature: tuple[Any, ...], assumed: Hashable) 
         "Tensor": Tensor,
         "settings": settings,
         "fused": ops.fused.default._op,  # without the frame of OpOverload.__call__
-        "program": trace.program,
+        "program": trace.text,
         "assemble": trace.assemble,
         "trace": trace,
     }
@@ -88,11 +88,10 @@ def write_shortcut(trace: Trace, signature: tuple[Any, ...], assumed: Hashable) 
         f"{_slot(target)} = {name(function)}({_slot(first)}, {_slot(second)})"
         for target, function, first, second in trace.host.steps
     ]
-    if trace.program and not trace.updated and not trace.casts and trace.grad_mode is None:
+    if trace.program and not trace.updated and trace.grad_mode is None:
         ending = _ONLY_COMPUTES.format(
             tensors=_slots(trace.tensors),
             numbers=_slots(trace.numbers),
-            reducing="".join(f", {name(option)}" for option in trace.reducing),
             results=_slots(trace.results),
         )
     else:

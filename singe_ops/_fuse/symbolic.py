@@ -13,7 +13,8 @@ from torch import Tensor
 from singe_ops._fuse.host import unary
 from singe_ops._fuse.trace import Trace
 from singe_ops._ops.overloads import symbolic_tensor
-from singe_ops._unobserved import unobserved
+from singe_ops._program.graph import Node
+from singe_ops._program.text import read
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
 
@@ -44,20 +45,18 @@ def for_export(trace: Trace, slots: list[Any]) -> Trace:
     """
     if not trace.program:
         return trace
-    declarations = dict(zip(trace.inputs, trace.program.splitlines()[1:], strict=False))
     tensors = {
-        slot: torch.scalar_tensor(
-            slots[slot], dtype=getattr(torch, declarations[slot].split()[-1]), device="cpu"
-        )
-        for slot in trace.numbers
+        slot: torch.scalar_tensor(slots[slot], dtype=node.dtype, device="cpu")
+        for slot, node in zip(trace.numbers, trace.program.numbers, strict=True)
         if type(slots[slot]) is not float
     }
     trace = _with_tensors(trace, slots, tensors)
-    if trace.numbers:
+    if trace.numbers or not trace.program:
         return trace
-    unread = f"%{trace.program.count(' = ')} = number float64\n"
+    unread = Node("number", (), torch.float64)
+    program = dataclasses.replace(trace.program, nodes=(*trace.program.nodes, unread))
     slots.append(0.0)
-    return dataclasses.replace(trace, program=trace.program + unread, numbers=(len(slots) - 1,))
+    return dataclasses.replace(trace, program=program, numbers=(len(slots) - 1,))
 
 
 def _with_tensors(trace: Trace, slots: list[Any], tensors: dict[int, Tensor]) -> Trace:
@@ -65,19 +64,18 @@ def _with_tensors(trace: Trace, slots: list[Any], tensors: dict[int, Tensor]) ->
     if not tensors:
         return trace
     # Once every conversion is explicit, the kind of an input no longer affects any dtype.
-    explicit = unobserved(torch.ops._singe.check_program, trace.program)
-    header, *lines = explicit.splitlines(keepends=True)
-    tensor_slots = []
-    for position, slot in enumerate(trace.inputs):
+    explicit = read(trace.text)
+    scalars, tensor_slots = {}, []
+    for node, slot in zip(explicit.nodes, trace.inputs, strict=False):
         if slot in tensors:
-            lines[position] = lines[position].replace("number", "scalar")
+            scalars[node] = Node("scalar", (), node.dtype)
             tensor_slots.append(len(slots))
             slots.append(tensors[slot])
         elif slot in trace.tensors:
             tensor_slots.append(slot)
     return dataclasses.replace(
         trace,
-        program="".join([header, *lines]),
+        program=explicit.replacing(scalars),
         tensors=tuple(tensor_slots),
         numbers=tuple(slot for slot in trace.numbers if slot not in tensors),
     )

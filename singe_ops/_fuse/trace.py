@@ -14,6 +14,8 @@ from singe_ops._fuse.arguments import Layout, assembler
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.host import HostProgram
 from singe_ops._ops.overloads import ops
+from singe_ops._program.graph import Program
+from singe_ops._program.text import write
 from singe_ops._unobserved import restoring
 
 _fused: Callable[..., list[Tensor]] = ops.fused.default
@@ -25,20 +27,19 @@ _any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 @dataclasses.dataclass(eq=False)
 class Trace:
     host: HostProgram
-    program: str  # empty if the function computes no tensor
+    program: Program | None  # None if the function computes no tensor
     inputs: tuple[int, ...]  # the slots of the program's inputs, in its order
     tensors: tuple[int, ...]
     numbers: tuple[int, ...]
     updated: tuple[int, ...]  # the slots that the program's first outputs are written to
     aliased: tuple[int, ...]  # the slots that were traced as holding the same elements as another
-    reducing: tuple[Any, ...]  # `dim` and `keepdim`, if there is a reduction
     results: tuple[int, ...]  # slots; the op's outputs are appended, and counted from the end
     layout: Layout
     constants: frozenset[str]
-    casts: tuple[tuple[int, torch.dtype], ...]  # of the outputs in these slots, in turn
     grad_mode: bool | None  # if the function sets another than its caller's
 
     def __post_init__(self) -> None:
+        self.text = write(self.program) if self.program else ""
         self.assemble = assembler(self.layout)
         self._touched = sorted({*self.tensors, *self.updated, *self.aliased})
         self._get_touched = _getter(self._touched)
@@ -54,16 +55,14 @@ class Trace:
         tensors, numbers = self._get_tensors(slots), self._get_numbers(slots)
         if not self.updated:
             if self.program:
-                slots += _fused(self.program, tensors, numbers, *self.reducing)
+                slots += _fused(self.text, tensors, numbers)
         elif forward_ad._current_level >= 0 or (
             torch.is_grad_enabled() and _any_requires_grad(*self._get_touched(slots))
         ):
             slots += self._update_differentiably(slots)
         else:
             updated = self._get_updated(slots)
-            slots += _fused_in_place(self.program, updated, tensors, numbers, *self.reducing)
-        for slot, dtype in self.casts:
-            slots[slot] = ops.cast.default(slots[slot], dtype)
+            slots += _fused_in_place(self.text, updated, tensors, numbers)
         return self._get_results(slots)
 
     def _run_in_grad_mode(self, slots: list[Any], enabled: bool) -> Sequence[Any]:
@@ -85,7 +84,7 @@ class Trace:
             ops.cast.default(tensor, tensor.dtype) if id(_base_of(tensor)) in written else tensor
             for tensor in self._get_tensors(slots)
         ]
-        outputs = _fused(self.program, tensors, self._get_numbers(slots), *self.reducing)
+        outputs = _fused(self.text, tensors, self._get_numbers(slots))
         for destination, output in zip(self._get_updated(slots), outputs, strict=False):
             ops.copy_.default(destination, output)
         return outputs[len(self.updated) :]

@@ -18,7 +18,7 @@ from singe_ops._fuse.rules import AUGMENTED, KEYWORDS, MAY_ALIAS, NAMES_A_DEVICE
 from singe_ops._fuse.settings import pin_answer
 from singe_ops._fuse.trace import Trace
 from singe_ops._fuse.values import Value
-from singe_ops._program import dtype_name
+from singe_ops._program.graph import dtype_name
 from singe_ops._unobserved import unobserved
 
 _READS_A_VALUE = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "is_nonzero")
@@ -117,8 +117,8 @@ class Tracer(TorchFunctionMode):
         if node.rank != old.rank:
             reason = f"`{name}` gives {node.rank} dims, but its destination has {old.rank}"
             refuse(reason, RuntimeError)
-        if node.reduces:
-            destination.node = self._graph.reduced_into(node, old.dtype)
+        if node.is_reduced:
+            destination.node = self._graph.convert(node, old.dtype)
         else:
             destination.node = self._graph.spread(node, old, old.dtype)
         for slot, value in self._inputs.items():
@@ -202,19 +202,12 @@ class Tracer(TorchFunctionMode):
             for slot, x in self._inputs.items()
             if x.node.slot != slot and slot == self._aliases_of(slot)[0]
         }
-        if any(node.casts for node in updates.values()):
-            refuse("cannot write a reduction in place after it has been rounded and cast")
-        casts = [
-            (slot, dtype)
-            for slot, value in enumerate(new.values(), -len(new))
-            for dtype in value.node.casts
-        ]
         grad_mode = None
         if self._sets_grad_mode:
             pin_answer(self._host, torch.is_grad_enabled)
             grad_mode = next(iter(self._grad_modes - {self._callers_grad_mode}), None)
         outputs = [*updates.values(), *(value.node for value in new.values())]
-        program, inputs = self._graph.program(outputs) if outputs else ("", [])
+        program, inputs = self._graph.program(outputs) if outputs else (None, [])
         for node, target in self._conversions:
             if not (node.sources | target.sources).issubset(inputs):  # or else the op checks
                 self._require_device(node, device_of(self._graph, target))
@@ -228,11 +221,9 @@ class Tracer(TorchFunctionMode):
             numbers=tuple(slot for slot, rank in slots.items() if rank is None),
             updated=tuple(updates),
             aliased=aliased,
-            reducing=self._graph.reducing or (),
             results=tuple(results),
             layout=layout,
             constants=frozenset(self._graph.constants),
-            casts=tuple(casts),
             grad_mode=grad_mode,
         )
 

@@ -6,21 +6,22 @@ All the rules that concern singe widen halves to float32.
 
 import torch
 
+from singe_ops._program.operations import OPERATIONS
+
 KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
 
 # An op that torch lacks follows the last step of its decomposition. `cat` has a rule on the CPU,
 # but one that gives the dtype that it has anyway.
 COUNTERPARTS = {
-    **{name: name for name in ("exp", "expm1", "log", "log1p", "reciprocal", "rsqrt")},
-    **{name: name for name in ("addcdiv", "addcmul", "atan2", "logsumexp")},
-    **dict.fromkeys(["pow", "square", "squared_difference"], "pow.Tensor_Scalar"),
-    **dict.fromkeys(["sum", "sum_square"], "sum"),
-    **dict.fromkeys(["prod", "nanprod"], "prod"),
+    **{name: row.autocast for name, row in OPERATIONS.items() if row.autocast},
+    **{name: name for name in ("addcdiv", "addcmul")},
     **dict.fromkeys(["rms_norm", "add_rms_norm"], "rms_norm"),
-    "vector_norm": "linalg_vector_norm",
     "masked_softmax": "softmax.int",
     "pad": "reflection_pad1d",
 }
+
+# These counterparts run in float32 only if an operand is float32, even a 0-d one.
+IN_THE_WIDEST = ("addcdiv", "addcmul", "atan2")
 
 
 def has_rule(counterpart: str, device: str) -> bool:

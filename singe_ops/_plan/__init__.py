@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from singe_ops._ops import attention, elementwise, movement, reductions
 from singe_ops._ops.catalog import OVERLOADS
 from singe_ops._plan.dry_run import DryRun, Gpu
-from singe_ops._program import dtype_name
+from singe_ops._program.graph import dtype_name
 from singe_ops._unobserved import under_mode
 
 # A common card of each architecture.

@@ -70,9 +70,13 @@ def _pad(
     return (_cast_first if casts else _beneath)(device, op, x, pad, mode, *args)
 
 
+def _usual_rule(op: str) -> _Rule:
+    parameters = torch._C._get_schema(f"singe::{op}", "").arguments
+    return _with_dtype if parameters[-1].name == "dtype" else _as_program
+
+
 _RULES: dict[str, _Rule] = {
-    **dict.fromkeys(["sum", "sum_square", "prod", "nanprod", "vector_norm"], _with_dtype),
-    **dict.fromkeys(["logsumexp", "atan2", "pow"], _as_program),
+    **{op: _usual_rule(op) for op in COUNTERPARTS if op in OVERLOADS},
     **dict.fromkeys(["masked_softmax", "rms_norm"], _cast_first),
     "squared_difference": _squared_difference,
     "add_rms_norm": _add_rms_norm,
@@ -84,12 +88,25 @@ def _run(rule: _Rule, device: str, name: str, /, *args: Any, **kwargs: Any) -> A
     return rule(device, overload_named(name), *args, **kwargs)
 
 
+_KERNELS = {
+    (name, device): functools.partial(_run, rule, device, name)
+    for device in KEYS
+    for op, rule in _RULES.items()
+    if has_rule(COUNTERPARTS[op], device)
+    for name in OVERLOADS[op]
+    if not name.endswith("out")  # as in torch, a destination keeps its dtype
+}
+
+
+def pending_kernel(name: str) -> Callable[..., Any] | None:
+    """The kernel that autocast has yet to run for a call of this overload, if there is one."""
+    kernels = (_KERNELS.get((name, device)) for device in KEYS if torch.is_autocast_enabled(device))
+    return next(filter(None, kernels), None)
+
+
 def _register() -> None:
-    for device, key in KEYS.items():
-        for op, rule in _RULES.items():
-            for name in OVERLOADS[op] if has_rule(COUNTERPARTS[op], device) else ():
-                if not name.endswith("out"):  # as in torch, a destination keeps its dtype
-                    register_kernel(name, key, functools.partial(_run, rule, device, name))
+    for (name, device), kernel in _KERNELS.items():
+        register_kernel(name, KEYS[device], kernel)
 
 
 _register()

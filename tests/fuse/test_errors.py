@@ -42,7 +42,7 @@ def test_operations_that_cannot_be_fused():
         lambda x: x if x > 0 else -x,
         lambda x: x * x.item(),
         lambda x: x - x.mean(),
-        lambda x: (x.sum(0), x.sum(1)),
+        lambda x: x.sum(0).double().exp(),
         lambda x: torch.no_grad()(torch.sin)(x) * x,
         lambda x: {x.ndim},
         lambda x: torch.tensor(1.0),
@@ -61,7 +61,7 @@ NotImplementedError: singe_ops.fuse: cannot fuse `max` over a dim, which has two
 NotImplementedError: singe_ops.fuse: cannot read a tensor's value with `__bool__`, as a branch on it does; use torch.where (at HERE)
 NotImplementedError: singe_ops.fuse: cannot read a tensor's value with `item`, as a branch on it does; use torch.where (at HERE)
 NotImplementedError: singe_ops.fuse: cannot fuse `sub` after a reduction, which must come last (at HERE)
-NotImplementedError: singe_ops.fuse: cannot fuse reductions that differ in `dim` or `keepdim` (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse `exp` after a reduction, which must come last (at HERE)
 NotImplementedError: singe_ops.fuse: cannot fuse a function of which only a part is under `no_grad` (at HERE)
 NotImplementedError: singe_ops.fuse: expected tensors, numbers, tuples, lists and dicts in the result, but got a set (at HERE)
 NotImplementedError: singe_ops.fuse: expected a result to depend on a tensor, which tells the device (at HERE)""",
@@ -126,6 +126,7 @@ def test_mistakes_that_torch_refuses_too():
         lambda x: x.clamp(),
         lambda x: x.div(2, rounding_mode="up"),
         lambda x: x.sum(2),
+        lambda x: x.sum((1, -1)),
     ]
     errors = [
         *map(error_of, functions),
@@ -143,7 +144,8 @@ RuntimeError: singe_ops.fuse: -1000000000.0 cannot be converted to float16 witho
 RuntimeError: singe_ops.fuse: expected a mask of bool or uint8, but got float32 (at HERE)
 RuntimeError: singe_ops.fuse: expected min or max for clamp, but both are None (at HERE)
 RuntimeError: singe_ops.fuse: expected rounding_mode None, 'trunc' or 'floor', but got 'up' (at HERE)
-IndexError: singe::fused: expected dim in [-2, 1], but got 2
+IndexError: singe_ops.fuse: expected dim in [-2, 1], but got 2 (at HERE)
+RuntimeError: singe_ops.fuse: expected each dim at most once, but got [1, -1] (at HERE)
 RuntimeError: singe::fused: expected operands that broadcast, but got size 2 and size 3 at dim 0, in an operand of shape [3]
 RuntimeError: singe::fused_: expected the destination to have shape [3], but got [1]
 RuntimeError: singe_ops.fuse: `add_` gives 2 dims, but its destination has 1 (at HERE)""",

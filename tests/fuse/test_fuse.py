@@ -63,7 +63,8 @@ def test_functions_and_methods(name):
         "(x * n).amax(0), torch.logsumexp(x + y, 0), x.argmin(0), (x > 0).any(0), i.prod(0)",
         "i.sum(), i.sum(dtype=torch.float64), x.max(), x.norm(), x.sum().half(), x.nansum()",
         "torch.linalg.vector_norm(x, 3, 1), x.norm(1, 1), singe_ops.sum_square(x, 1)",
-        "x.sum([])",
+        "x.sum([]), x.all([]), x.sum(0), x.sum(-1, keepdim=True), y.amax(0), x.amin((1, 0))",
+        "x.sum(1).long(), i.sum(0).float(), x.argmax(1).int(), x.mean().half().double()",
         "{'a': x + 1, 'b': [x * 2, (y - 1, None)], 'c': Pair(-x, n * 2)}",
     ],
 )
@@ -104,6 +105,22 @@ def test_repeated_and_dead_work_is_removed():
     assert launch.program.count("exp") == 1
     assert "sin " not in launch.program
     assert launch.program.count("tensor") == 1
+
+
+def test_a_cast_of_a_reduction_shares_its_launch():
+    fused = fuse(lambda x: x.sum(-1).float())
+    assert len(singe_ops.plan(fused, torch.ones(8, 64).half()).launches) == 1
+
+
+def test_norms_of_general_orders_share_a_program():
+    fused, x = fuse(lambda x, order: x.norm(order, 1)), torch.randn(8, 64, requires_grad=True)
+    programs = set()
+    for order in (3, 0.5, -1.5):
+        programs |= {launch.program for launch in singe_ops.plan(fused, x, order).launches}
+        results = fused(x, order), x.norm(order, 1)
+        assert_close(*results)
+        assert_close(*(torch.autograd.grad(result.sum(), x) for result in results))
+    assert len(programs) == 1
 
 
 def test_adam_in_place(device):

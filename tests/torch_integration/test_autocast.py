@@ -174,7 +174,7 @@ def test_an_op_without_a_rule_takes_the_other_half(real_place):
     x = torch.ones(1, 2, 3, 8, dtype=torch.float16, device=real_place)
     angles = x[0, 0, :, :4]
     with autocast(real_place, torch.bfloat16):
-        results = [singe_ops.concat([x, x]), *singe_ops.rope(x, x, angles, angles)]
+        results = [singe_ops.concat([x, x]), *singe_ops.rope(x, x, angles, angles, rotary_dim=8)]
     assert dtypes_of(results) == [torch.float16] * 3
 
 

@@ -7,6 +7,8 @@ import torch
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
+from singe_ops._ops.catalog import overload_named
+from singe_ops._program.lowering import is_program
 from singe_ops._torch.vmap.rules import RULES
 from tests.support.backends import on, share
 from tests.support.compare import about
@@ -74,7 +76,8 @@ def assert_samples(op, results, members):
 def test_every_overload_has_a_rule():
     for name in registered_overloads():
         assert torch._C._dispatch_has_kernel_for_dispatch_key(name, "FuncTorchBatched")
-        assert name.removeprefix("singe::").partition(".")[0] in RULES
+        op = overload_named(name)
+        assert is_program(op) != (op._opname in RULES)
 
 
 def check_batches(op, backend, device):
@@ -101,9 +104,7 @@ def test_batches_in_emulated_kernels(op, backend, device):
 @each_op()
 def test_a_batch_takes_one_call(op):
     for family in families(op):
-        # A norm takes a second call if each sample has its own weight.
-        weight = {"rms_norm": 1, "add_rms_norm": 2}.get(op.name)
-        mapped = [not weight or x is not family[0].args[weight] for x in family[0].tensors]
+        mapped = [True] * len(family[0].tensors)
         in_dims = in_dims_of(family[0], mapped, 0)
         stacks = stack_of(members_of(family, mapped), in_dims, "cpu")
         with SingeCalls() as calls:

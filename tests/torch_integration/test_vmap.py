@@ -134,6 +134,25 @@ def test_the_row_of_a_0d_sample_is_itself():
     assert_close(vmap(singe_ops.masked_softmax)(x), torch.ones(3))
 
 
+def test_a_program_may_name_dims_that_the_sample_lacks():
+    program = "singe-program 2 float32\n%0 = tensor float32\n%1 = iota -2\n%2 = sum %0 -3 -1\n"
+    program += "%3 = add %2 %1\noutput %3 -4\noutput %2\n"
+    x = torch.randn(3, 4)
+    with SingeCalls() as calls:
+        actual = vmap(lambda x: singe.fused(program, [x], [2]))(x)
+    sums = x.sum(1, keepdim=True)
+    assert_close(actual, [(sums + torch.arange(2))[..., None], sums])
+    assert calls.count == 1
+
+
+def test_derivatives_through_a_batch_that_is_filled_in_place():
+    x, mask = torch.randn(3, 4), torch.arange(4) == 1
+    fill = vmap(lambda x: singe_ops.masked_fill_(x * 2, mask, 1))
+    expected = (2.0 * ~mask).expand(3, 4)
+    assert_close(jvp(fill, (x,), (torch.ones(3, 4),))[1], expected)
+    assert_close(grad(lambda x: fill(x).sum())(x), expected)
+
+
 def step_(param, gradient, m, count):
     count.add_(1)
     m.mul_(0.9).add_(gradient, alpha=0.1)
@@ -186,7 +205,7 @@ def test_an_ensemble_of_norms(device):
     with SingeCalls() as calls:
         actual = vmap(singe_ops.rms_norm, (None, 0))(x, weights)
     assert_close(actual, F.rms_norm(x, (8,), eps=1e-6) * weights[:, None])
-    assert calls.count == 2
+    assert calls.count == 1
 
 
 def test_rope_leaves_shared_keys_unbatched():
@@ -217,6 +236,14 @@ def test_one_cache_alone_is_batched(start):
     for cache, entries in zip(expected[0], k, strict=True):
         attention.kv_append(cache, expected[1], entries, v, start)
     assert_close((k_cache, v_cache), expected)
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_causal_mask_compiled_with_dynamic_shapes():
+    function = vmap(lambda x: singe_ops.masked_softmax(x, causal=True))
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True, dynamic=True)
+    for x in (torch.randn(2, 3, 5), torch.randn(3, 4, 7)):
+        assert_close(compiled(x), attention.masked_softmax(x, causal=True))
 
 
 @pytest.mark.usefixtures("fresh_compiler")

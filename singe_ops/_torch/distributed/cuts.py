@@ -1,7 +1,10 @@
 """Where DTensor's shards begin and end along a dim."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
+
+# Names a dim, and those of a call's other tensors that correspond to it.
+Label: TypeAlias = int
 
 
 class Extent(NamedTuple):

@@ -1,20 +1,16 @@
 """Runs a call on DTensors: plans it, moves the operands, runs the op on shards, and merges."""
 
-import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch._ops import OpOverload
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from singe_ops._torch.distributed import internals
 from singe_ops._torch.distributed.call import Call
 from singe_ops._torch.distributed.internals import Spec, local_of, redistribute
 from singe_ops._torch.distributed.plan import Plan, plan_for
-from singe_ops._torch.distributed.signature import Share
 
 # What the other ranks hold while the first holds a partial tensor's whole value. With the other
 # reductions, every rank can hold the value.
@@ -64,21 +60,12 @@ def _place_to_write(destination: Tensor, spec: Spec, result: Spec) -> Tensor:
 
 
 def _compute(plan: Plan, shards: Call) -> list[Tensor]:
-    results = plan.signature.localize(shards, plan.choice.cuts).run()
-    for index, merge in plan.signature.merges.items():
-        mesh_dims = [dim for dim, label in enumerate(plan.choice.sharded) if label in merge.labels]
-        if mesh_dims:
-            gather = functools.partial(_stacked, plan.results[index].mesh, mesh_dims)
-            results[index] = merge.finish(Share(shards, results[index], plan.choice.cuts, gather))
+    ranks = plan.choice.ranks
+    results = plan.rule.localize(shards, ranks).run()
+    for index, merge in plan.rule.merges.items():
+        if ranks.split(merge.labels):
+            results[index] = merge.finish(shards, results[index], ranks)
     return results
-
-
-def _stacked(mesh: DeviceMesh, mesh_dims: Sequence[int], local: Tensor) -> Tensor:
-    """The tensors of the ranks along `mesh_dims`, in a new first dim."""
-    stack = local.expand(math.prod(map(mesh.size, mesh_dims)), *local.shape)
-    placements = [Shard(0) if dim in mesh_dims else Replicate() for dim in range(mesh.ndim)]
-    spec = internals.spec_like(stack, mesh, placements)
-    return redistribute(local[None], spec, internals.placed(spec, [Replicate()] * mesh.ndim))
 
 
 def _store(destination: Tensor, spec: Spec, result: Tensor, result_spec: Spec) -> None:

@@ -2,21 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 
-from singe_ops._torch.distributed.cuts import Cuts
+from singe_ops._torch.distributed.cuts import Cuts, Label
 from singe_ops._torch.distributed.internals import Spec, StridedShard, dtype_of
-from singe_ops._torch.distributed.signature import Label, Labels, Signature, holds_terms
+from singe_ops._torch.distributed.ranks import Ranks
+from singe_ops._torch.distributed.sharding_rule import Labels, ShardingRule, holds_terms
 
 Placements: TypeAlias = tuple[Placement, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    signature: Signature
+    rule: ShardingRule
     operands: Sequence[Spec]
     destinations: Sequence[Spec]  # the first results
     results: Sequence[Spec]  # for their shapes and dtypes
@@ -26,8 +27,7 @@ class Problem:
 class Choice:
     operands: Sequence[Placements]
     results: Sequence[Placements]  # once they are merged
-    sharded: Sequence[Label | None]  # for each mesh dim
-    cuts: Mapping[Label, Cuts]
+    ranks: Ranks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,11 +57,11 @@ def _choose(problem: Problem, allows_strided: bool) -> Choice:
         for label, shard in _present_shards(problem, mesh_dim):
             further[label] = cuts.get(label, Cuts()).then(mesh.size(mesh_dim), rank)
             if isinstance(shard, StridedShard):  # `Cuts` does not describe it
-                is_allowed = allows_strided and label not in problem.signature.conditions
+                is_allowed = allows_strided and label not in problem.rule.conditions
             else:
                 is_allowed = _meets_condition(problem, label, further[label])
             if is_allowed:
-                candidates.append(_sharding(problem.signature, label, shard))
+                candidates.append(_sharding(problem.rule, label, shard))
         candidates += _keeping_terms(problem, mesh_dim)
         candidates.append(
             _Option([Replicate()] * len(problem.operands), [Replicate()] * len(problem.results))
@@ -73,8 +73,7 @@ def _choose(problem: Problem, allows_strided: bool) -> Choice:
     return Choice(
         operands=list(zip(*(option.operands for option in options), strict=True)),
         results=list(zip(*(option.results for option in options), strict=True)),
-        sharded=[option.label for option in options],
-        cuts=cuts,
+        ranks=Ranks(mesh, [option.label for option in options], cuts),
     )
 
 
@@ -83,7 +82,7 @@ def _present_shards(
 ) -> Iterator[tuple[Label, Shard | StridedShard]]:
     """The labels along which some tensor is sharded already."""
     specs = [*problem.operands, *problem.destinations]
-    all_labels = [*problem.signature.operands, *problem.signature.results]
+    all_labels = [*problem.rule.operands, *problem.rule.results]
     for spec, labels in zip(specs, all_labels, strict=False):
         shard = spec.placements[mesh_dim]
         if isinstance(shard, Shard | StridedShard) and (label := labels[shard.dim]) is not None:
@@ -91,15 +90,15 @@ def _present_shards(
 
 
 def _meets_condition(problem: Problem, label: Label, cuts: Cuts) -> bool:
-    condition = problem.signature.conditions.get(label)
+    condition = problem.rule.conditions.get(label)
     if condition is None:
         return True
-    operands = zip(problem.operands, problem.signature.operands, strict=True)
+    operands = zip(problem.operands, problem.rule.operands, strict=True)
     sizes = [spec.shape[labels.index(label)] for spec, labels in operands if label in labels]
     return bool(sizes) and all(condition(cuts.lengths(size)) for size in sizes)
 
 
-def _sharding(signature: Signature, label: Label, like: Shard | StridedShard) -> _Option:
+def _sharding(rule: ShardingRule, label: Label, like: Shard | StridedShard) -> _Option:
     def placed(labels: Labels) -> Placement:
         if label not in labels:
             return Replicate()
@@ -107,11 +106,11 @@ def _sharding(signature: Signature, label: Label, like: Shard | StridedShard) ->
             return StridedShard(labels.index(label), split_factor=like.split_factor)
         return Shard(labels.index(label))
 
-    results = [placed(labels) for labels in signature.results]
-    for index, merge in signature.merges.items():
+    results = [placed(labels) for labels in rule.results]
+    for index, merge in rule.merges.items():
         if label in merge.labels and merge.leaves_terms:
             results[index] = Partial()
-    return _Option([placed(labels) for labels in signature.operands], results, label)
+    return _Option([placed(labels) for labels in rule.operands], results, label)
 
 
 def _keeping_terms(problem: Problem, mesh_dim: int) -> list[_Option]:
@@ -124,7 +123,7 @@ def _keeping_terms(problem: Problem, mesh_dim: int) -> list[_Option]:
     if not (
         terms
         and all(holds_terms(dtype_of(result), terms.values()) for result in problem.results)
-        and problem.signature.is_linear(terms.keys())
+        and problem.rule.is_linear(terms.keys())
     ):
         return []
     operands = [Partial() if i in terms else Replicate() for i in range(len(problem.operands))]
@@ -143,14 +142,17 @@ def _cost(problem: Problem, mesh_dim: int, option: _Option) -> int:
         for spec, wanted in zip(problem.operands, option.operands, strict=True)
     ]
     for index, (spec, placement) in enumerate(zip(problem.results, option.results, strict=True)):
-        merge = problem.signature.merges.get(index)
+        merge = problem.rule.merges.get(index)
         if merge and option.label in merge.labels:
             moves.append((spec, Shard(0), Replicate()))
         elif index < len(problem.destinations):
             moves.append((spec, placement, problem.destinations[index].placements[mesh_dim]))
         elif placement.is_partial():
             moves.append((spec, placement, Replicate()))
-    return sum(math.prod(spec.shape) * _traffic(source, target) for spec, source, target in moves)
+    inside = 0 if option.label is None else problem.rule.merged_inside.get(option.label, 0)
+    return inside * _traffic(Shard(0), Replicate()) + sum(
+        math.prod(spec.shape) * _traffic(source, target) for spec, source, target in moves
+    )
 
 
 def _traffic(source: Placement, target: Placement) -> int:

@@ -12,15 +12,15 @@ from singe_ops._torch.distributed import internals
 from singe_ops._torch.distributed.call import Call
 from singe_ops._torch.distributed.internals import Spec
 from singe_ops._torch.distributed.placement import Choice, Problem, choose
-from singe_ops._torch.distributed.rules import signature_of
-from singe_ops._torch.distributed.signature import Signature
+from singe_ops._torch.distributed.rules import rule_of
+from singe_ops._torch.distributed.sharding_rule import ShardingRule
 
 _MAX_PLANS = 4096
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    signature: Signature
+    rule: ShardingRule
     choice: Choice
     operands: Sequence[Spec]  # as the local call needs them
     results: Sequence[Spec]  # as it leaves them, once they are merged
@@ -63,10 +63,10 @@ def _make_plan(call: Call, operands: Sequence[Spec], destinations: Sequence[Spec
                 f"cannot be resized, but got {list(destination.shape)}"
             )
     specs = [internals.spec_like(result, mesh, [Replicate()] * mesh.ndim) for result in results]
-    signature = signature_of(whole, results)
-    choice = choose(Problem(signature, operands, destinations, specs))
+    rule = rule_of(whole, results)
+    choice = choose(Problem(rule, operands, destinations, specs))
     return Plan(
-        signature,
+        rule,
         choice,
         operands=list(map(internals.placed, operands, choice.operands)),
         results=list(map(internals.placed, specs, choice.results)),

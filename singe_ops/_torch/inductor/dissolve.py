@@ -47,7 +47,7 @@ def dissolve(graph: fx.Graph) -> int:
         for call in [] if _keeps_ops() else list(filter(is_singe, graph.nodes)):
             if call in exact or not (decomposition := decomposition_of(call)):
                 continue
-            if ties := calls_that_find_ties(call, decomposition):
+            if ties := calls_that_find_ties(call):
                 exact.update(ties)
             elif not kernel_is_faster(call, decomposition):
                 count += 1  # first, so that Inductor also tidies a graph that is changed in part

@@ -9,27 +9,36 @@ from typing import Any
 import torch
 from torch import fx
 
-from singe_ops._program import parse
-from singe_ops._torch.inductor.nodes import readers_of, source_of
+from singe_ops._program.graph import Node
+from singe_ops._program.lowering import is_program, lower
+from singe_ops._program.text import read
+from singe_ops._torch.inductor.nodes import readers_of
 
-_ops: Any = torch.ops
-_EXTREMES = (_ops.aten.amax.default, _ops.aten.amin.default)
-
-
-def calls_that_find_ties(call: fx.Node, decomposition: fx.Graph) -> list[fx.Node]:
-    """If a result of `call` is a maximum or a minimum, the programs that compare with it."""
-    results = decomposition.output_node().all_input_nodes
-    return list(filter(_tests_equality, readers_of(call))) if any(map(_is_extreme, results)) else []
+_ops: Any = torch.ops.singe
 
 
-def _is_extreme(node: fx.Node) -> bool:
-    node = source_of(node)
-    if node.target in (_ops.aten.clone.default, _ops.prims.convert_element_type.default):
-        return _is_extreme(node.all_input_nodes[0])
-    return node.target in _EXTREMES
+def calls_that_find_ties(call: fx.Node) -> list[fx.Node]:
+    """The programs that compare with a maximum or a minimum of `call`, which may be one itself."""
+    readers = list(filter(_compared_by, readers_of(call)))
+    if readers and _gives_extreme(call):
+        return readers
+    return [call] if any(map(_is_extreme, _compared_by(call))) else []
 
 
-def _tests_equality(call: fx.Node) -> bool:
-    return call.target is _ops.singe.fused.default and any(
-        value.operation == "eq" for value in parse(str(call.args[0])).values
-    )
+def _compared_by(call: fx.Node) -> list[Node]:
+    nodes = read(str(call.args[0])).nodes if call.target is _ops.fused.default else ()
+    return [argument for node in nodes if node.operation == "eq" for argument in node.arguments]
+
+
+def _gives_extreme(call: fx.Node) -> bool:
+    if not is_program(call.target):
+        return False
+    args, kwargs = fx.map_arg((call.args, call.kwargs), lambda node: node.meta["val"])
+    outputs = lower(call.target, *args, **kwargs).program.outputs
+    return any(_is_extreme(output.node) for output in outputs)
+
+
+def _is_extreme(node: Node) -> bool:
+    while node.operation in ("cast", "detach", "expand"):
+        node = node.arguments[0]
+    return node.operation in ("amax", "amin")

@@ -1,7 +1,7 @@
 """Batching rules for `torch.vmap`.
 
-`call` takes a call on batched tensors apart, and `rules` says for each op how to make one call on
-the whole batch of it. The rules that need more than a few lines are in `attention` and `programs`.
+`call` takes a call on batched tensors apart. `programs` makes one call on the whole batch for any
+op that is a program, and `rules` for each of the others, with the longer ones in `attention`.
 """
 
 import functools

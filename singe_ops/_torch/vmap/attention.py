@@ -1,36 +1,13 @@
 """The batching rules of the ops that take tensors of fixed ranks."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from singe_ops._fuse import fuse
-from singe_ops._ops.attention import rms_norm
 from singe_ops._ops.movement import copy_
 from singe_ops._torch.vmap.call import Call
 
 # The dims of `[B, H, S, D]` that the batch can become a part of.
 _SEQUENCES, _HEADS = 0, 1
-
-
-def norm(call: Call) -> Any:
-    weight, offset = call["weight"], call["weight_offset"]
-    if not call.is_batched(weight):
-        inputs = call.inputs.items()
-        return call.run(**{name: call.stacked(x) for name, x in inputs if name != "weight"})
-    # The op takes one weight for all rows, so a weight for each sample is a step of its own.
-    if "residual" in call.arguments:
-        normed, total = call.op(**call.arguments | {"weight": None})
-        return _weighted(normed, weight, offset, None), total
-    normed = rms_norm(call["x"], None, call["eps"])
-    return _weighted(normed, weight, offset, call.arguments.get("out"))
-
-
-@fuse
-def _weighted(normed: Tensor, weight: Tensor, offset: float, out: Tensor | None) -> Tensor:
-    result = normed * (weight + offset)
-    return result.to(normed.dtype) if out is None else out.copy_(result)
 
 
 def rope(call: Call) -> tuple[Tensor, ...]:

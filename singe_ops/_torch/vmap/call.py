@@ -39,6 +39,10 @@ class Call:
             if isinstance(value, Tensor) and not self._parameters[name].is_write
         }
 
+    @property
+    def destinations(self) -> list[Tensor]:
+        return _tensors_in([self[name] for name, p in self._parameters.items() if p.is_write])
+
     def check_one_sample(self) -> None:
         """Raises what the op would for one sample, so that a rule may trust the arguments."""
 
@@ -88,15 +92,13 @@ class Call:
         """The inverse of `stacked`, for samples of this shape."""
         return _functorch._add_batch_dim(stack.view(self.size, *shape), 0, self._level)
 
-    def run(self, rank: int = 0, /, **stacks: Any) -> Any:
-        """Calls the op on `stacks` in the place of its inputs. Its results have `rank` or more."""
+    def run(self, **stacks: Any) -> Any:
+        """Calls the op on `stacks` in the place of its inputs."""
         for name, parameter in self._parameters.items():
             if parameter.is_write:
-                self.op(**self.arguments | stacks | {name: self.destination(self[name], rank)})
+                self.op(**self.arguments | stacks | {name: self.destination(self[name])})
                 return self[name]
-        results = _tensors_in(self.op(**self.arguments | stacks))
-        first, *others = map(self.batched, results, self.shapes)
-        return (first, *others) if others else first
+        return self.batched(self.op(**self.arguments | stacks), self.shapes[0])
 
     def _refuse(self, reason: str) -> None:
         raise RuntimeError(f"{self.op._schema.name}: {reason}")

@@ -1,93 +1,71 @@
-"""The batching rules of `singe::fused` and `singe::fused_`, and so of every derivative.
+"""The batching rule of every op that is a program, and so of every derivative.
 
-Dims count from the front of each output, whose rank is that of the inputs that it depends on. So
-outputs share a call if they have one rank, and either all or none of them are batched. Those that
-do not would not have shared a launch either.
+A program's dims count from the end, and it states how each input promotes, whatever its rank. So it
+runs unchanged on a batch that lies in front of all of its dims.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from singe_ops._ops.movement import copy_, materialize
 from singe_ops._ops.overloads import ops
-from singe_ops._program import parse
-from singe_ops._torch.vmap.call import Call, stacked_dim
+from singe_ops._program.graph import Program
+from singe_ops._program.lowering import lower
+from singe_ops._torch.vmap.call import Call
 
 
-class _Group(NamedTuple):
-    is_batched: bool
-    rank: int
+def run(call: Call) -> Any:
+    results = _results(call)
+    if call.op._schema.returns[0].type.kind() == "ListType":
+        return results[len(call.destinations) :]
+    return results[0] if len(results) == 1 else tuple(results)
 
 
-def fused(call: Call) -> list[Tensor]:
-    results: dict[int, Tensor] = {}
-    for group, indices in _groups(call).items():
-        outputs = ops.fused.default(**_arguments(call, group, indices))
-        for index, output in zip(indices, outputs, strict=True):
-            results[index] = (
-                call.batched(output, call.shapes[index]) if group.is_batched else output
-            )
-    return [results[index] for index in range(len(results))]
-
-
-def fused_(call: Call) -> list[Tensor]:
-    (group, indices), *others = _groups(call).items()
-    # A batched tensor hides that it needs a gradient, so `fuse` could not keep it from this op.
-    stacks = (call.stacked(x) for x in (*call["updated"], *call["tensors"]))
-    is_recorded = torch.is_grad_enabled() and any(stack.requires_grad for stack in stacks)
-    if others or not group.is_batched or is_recorded:
-        return _compute_then_write(call, is_recorded)
-    updated = [call.destination(x, rank=1 if group.rank == 0 else 0) for x in call["updated"]]
-    outputs = call.op(updated=updated, **_arguments(call, group, indices))
-    return list(map(call.batched, outputs, call.shapes))
-
-
-def _compute_then_write(call: Call, is_recorded: bool) -> list[Tensor]:
-    arguments = dict(call.arguments)
-    updated = arguments.pop("updated")
+def _results(call: Call) -> list[Tensor]:
+    """The destinations, and then the new tensors."""
+    text, tensors, numbers = lowered = lower(call.op, **call.arguments)
+    program, written = lowered.program, call.destinations
+    rank = max(_rank_of(program), *(x.dim() for x in tensors))
+    is_batched = _batched_outputs(program, list(map(call.is_batched, tensors)))
+    # This refuses a destination before any of them is written.
+    destinations = [
+        call.destination(x, rank - len(output.squeezed)) if batched else x
+        for x, output, batched in zip(written, program.outputs, is_batched, strict=False)
+    ]
+    is_recorded = bool(written) and _is_recorded(call, [*written, *tensors])
     if is_recorded:  # the backward pass needs the inputs as they were
-        written = set(map(id, updated))
-        arguments["tensors"] = [materialize(x) if id(x) in written else x for x in call["tensors"]]
-    results: list[Tensor] = ops.fused.default(**arguments)
-    writes = list(zip(updated, results, strict=False))
-    for destination, result in writes:
-        if call.is_batched(result):
-            call.destination(destination)  # refuses before any of them is written
-    for destination, result in writes:
-        copy_(destination, result)
-    return results[len(updated) :]
+        tensors = [materialize(x) if any(x is y for y in written) else x for x in tensors]
+    stacks = [call.operand(x, rank) if call.is_batched(x) else x for x in tensors]
+    if written and not is_recorded and not call.is_batched(destinations):
+        outputs = ops.fused_.default(text, destinations, stacks, numbers)
+    else:
+        outputs = ops.fused.default(text, stacks, numbers)
+        for destination in destinations:
+            copy_(destination, outputs.pop(0))
+    shapes = call.shapes[len(call.shapes) - len(outputs) :]
+    new = zip(outputs, shapes, is_batched[len(written) :], strict=True)
+    return [*written, *(call.batched(x, shape) if batched else x for x, shape, batched in new)]
 
 
-def _groups(call: Call) -> dict[_Group, list[int]]:
-    """The indices of the outputs of each call to make."""
-    groups: dict[_Group, list[int]] = {}
-    for index, output in enumerate(parse(call["program"]).outputs):
-        tensors = [call["tensors"][tensor] for tensor in output.reads.tensors]
-        group = _Group(call.is_batched(tensors), max((x.dim() for x in tensors), default=0))
-        groups.setdefault(group, []).append(index)
-    return groups
+def _rank_of(program: Program) -> int:
+    """It may name dims that its tensors lack, which the batch must not be taken for."""
+    named = [node.dims for node in program.nodes] + [output.squeezed for output in program.outputs]
+    return max((-dim for dims in named for dim in dims), default=0)
 
 
-def _arguments(call: Call, group: _Group, indices: list[int]) -> dict[str, Any]:
-    """Those of `singe::fused` for some of the outputs."""
-    program = parse(call["program"])
-    outputs = [program.outputs[index] for index in indices]
-    # A 0-d sample gets a dim, or its row and its last dim would be the batch.
-    rank = max(group.rank, 1)
-    tensors = [call.operand(x, rank) if call.is_batched(x) else x for x in call["tensors"]]
-    numbers, dims, keepdim = list(call["numbers"]), call["dim"], call["keepdim"]
-    if group.is_batched:
-        for index in frozenset().union(*(output.reads.positions for output in outputs)):
-            numbers[index] = stacked_dim(numbers[index], rank)
-        if any(output.reduction for output in outputs):
-            dims = [stacked_dim(dim, rank) for dim in (range(rank) if dims is None else dims)]
-            keepdim = keepdim or group.rank == 0
-    return {
-        "program": program.text_with(outputs),
-        "tensors": tensors,
-        "numbers": numbers,
-        "dim": dims,
-        "keepdim": keepdim,
-    }
+def _batched_outputs(program: Program, inputs: list[bool]) -> list[bool]:
+    batched = {node for node, is_batched in zip(program.tensors, inputs, strict=True) if is_batched}
+    for node in program.nodes:
+        if not batched.isdisjoint(node.arguments):
+            batched.add(node)
+    return [output.node in batched for output in program.outputs]
+
+
+def _is_recorded(call: Call, tensors: list[Tensor]) -> bool:
+    """`singe::fused_` has no derivative, and a batched tensor hides that it needs one."""
+    return forward_ad._current_level >= 0 or (
+        torch.is_grad_enabled() and any(call.stacked(x).requires_grad for x in tensors)
+    )

@@ -1,25 +1,23 @@
-"""The batching rule of each op.
+"""The batching rule of each op that is not a program.
 
 A rule returns what the op does. It either runs the op on stacked tensors, or says it again in other
 ops on the batched ones, whose own rules then apply.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from singe_ops._fuse import fuse
-from singe_ops._ops.catalog import ELEMENTWISE, REDUCTIONS, overload_named, reduced_dims
+from singe_ops._ops.catalog import overload_named
 from singe_ops._ops.movement import materialize
+from singe_ops._program.lowering import is_program
+from singe_ops._torch import autocast
 from singe_ops._torch.vmap import attention, programs
 from singe_ops._torch.vmap.call import Call, stacked_dim
 
 _BATCHED = torch._C.DispatchKeySet(torch._C.DispatchKey.FuncTorchBatched)
-
-_fused = functools.cache(fuse)
 
 
 def run_batched(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -27,49 +25,16 @@ def run_batched(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if not call.is_batched(call.arguments):  # only by an outer vmap
         with torch._C._ExcludeDispatchKeyGuard(_BATCHED):
             return call.op(*args, **kwargs)
+    # Autocast comes after vmap, where it would see only `singe::fused`.
+    if kernel := autocast.pending_kernel(name):
+        return kernel(*args, **kwargs)
     call.check_one_sample()
-    return RULES[call.op._opname](call)
+    return programs.run(call) if is_program(call.op) else RULES[call.op._opname](call)
 
 
-def _as_program(call: Call) -> Any:
-    """A program states how each input promotes, whatever its rank, and reduces any set of dims."""
-    return _fused(call.op)(**call.arguments)
-
-
-def _broadcast(call: Call, least_rank: int = 0) -> Any:
-    rank, inputs = max(len(call.shapes[0]), least_rank), call.inputs
-    # If only the destination is batched, one input still has to bring the batch's dim.
-    names = [name for name, x in inputs.items() if call.is_batched(x)] or list(inputs)[:1]
-    return call.run(rank, **{name: call.operand(inputs[name], rank) for name in names})
-
-
-def _elementwise(call: Call) -> Any:
-    inputs = call.inputs.values()
-    # A stack of 0-d samples has a dim, which would give it more say in the result's dtype.
-    if any(x.dim() == 0 for x in inputs) and len({x.dtype for x in inputs}) > 1:
-        return _as_program(call)
-    return _broadcast(call)
-
-
-def _masked_fill(call: Call) -> Any:
-    # The op itself takes only a 0-d value.
-    return _as_program(call) if call.is_batched(call["value"]) else _broadcast(call)
-
-
-def _reduction(call: Call) -> Any:
-    x, dims = call["x"], reduced_dims(call.op._opname, call["dim"])
-    named = range(max(x.dim(), 1)) if dims is None else dims
-    stacked_dims = [stacked_dim(dim, x.dim()) for dim in named]
-    if x.dim() == 0:
-        return call.run(1, x=call.stacked(x, 1), dim=stacked_dims, keepdim=True)
-    return call.run(x=call.stacked(x), dim=stacked_dims)
-
-
-def _search(call: Call) -> Any:
-    x, dim = call["x"], call["dim"]
-    if dim is None or x.dim() == 0:
-        return _as_program(call)
-    return call.run(x=call.stacked(x), dim=stacked_dim(dim, x.dim()))
+def _copy(call: Call) -> Any:
+    rank = call["dst"].dim()
+    return call.run(src=call.operand(call["src"], rank))
 
 
 def _from_the_end(call: Call) -> Any:
@@ -107,12 +72,7 @@ def _box(call: Call, x: Tensor) -> Tensor:
 
 
 RULES: dict[str, Callable[[Call], Any]] = {
-    **dict.fromkeys(ELEMENTWISE, _elementwise),
-    "masked_fill": _masked_fill,
-    "masked_fill_": _masked_fill,
-    "copy_": _broadcast,
-    **dict.fromkeys(REDUCTIONS, _reduction),
-    **dict.fromkeys(["argmax", "argmin"], _search),
+    "copy_": _copy,
     **dict.fromkeys(["materialize", "pad", "_pad_backward"], _from_the_end),
     "concat": _concat,
     "permute": _copy_of(lambda call, x: x.permute(call["dims"])),
@@ -122,12 +82,7 @@ RULES: dict[str, Callable[[Call], Any]] = {
     "pack_downsample_2d": _copy_of(
         lambda call, x: torch.unflatten(x, 0, (call.shapes[0][0], call["factor"]))
     ),
-    "masked_softmax": functools.partial(_broadcast, least_rank=1),
-    "rms_norm": attention.norm,
-    "add_rms_norm": attention.norm,
     "rope": attention.rope,
     "_rope_like": attention.rope,
     "kv_append": attention.kv_append,
-    "fused": programs.fused,
-    "fused_": programs.fused_,
 }

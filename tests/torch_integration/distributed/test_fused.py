@@ -17,8 +17,8 @@ from tests.torch_integration.distributed.tensors import (
 )
 
 
-def program(*lines):
-    return "\n".join(["singe-program 1 float32", *lines, ""])
+def program(*lines, version=1):
+    return "\n".join([f"singe-program {version} float32", *lines, ""])
 
 
 @on_each_rank
@@ -106,6 +106,41 @@ def test_a_row_step_sees_whole_rows(mesh):
     x = torch.randn(3, 5)
     (result,) = torch.ops.singe.fused(text, [spread(x, mesh, S1)], [])
     assert_whole(result, x.sum(1, keepdim=True).expand(3, 5))
+
+
+@on_each_rank
+def test_reductions_in_the_middle_send_only_their_shares(mesh):
+    lines = ["%0 = tensor float32", "%1 = mean %0 -1", "%2 = sub %0 %1", "%3 = amax %2 -1"]
+    text = program(*lines, "%4 = div %2 %3", "output %4", "output %3 -1", version=2)
+    x = torch.randn(3, 101)
+    with communicating(all_reduce=1, all_gather=1) as sent:
+        scaled, scales = torch.ops.singe.fused(text, [spread(x, mesh, S1)], [])
+    assert (scaled.placements, scales.placements, sent) == ((S1,), (R,), [3, 3])
+    centered = x - x.mean(1, keepdim=True)
+    assert_whole(scales, centered.amax(1))
+    assert_whole(scaled, centered / centered.amax(1, keepdim=True))
+
+
+@on_each_rank
+def test_a_gradient_that_adds_up_sums_stays_partial(mesh):
+    def function(x, y, weight):
+        return x * weight, y * weight
+
+    wholes = [torch.randn(shape, requires_grad=True) for shape in [(5, 6, 4), (5, 1, 4), (4,)]]
+    leaves = [spread(x, mesh, p) for x, p in zip(wholes, [S0, S0, R], strict=True)]
+    results = singe_ops.fuse(function)(*leaves)
+    assert assert_gradients(results, leaves, function(*wholes), wholes) == [S0, S0, P]
+
+
+@on_each_rank
+def test_a_gradient_that_is_constant_along_a_sharded_dim(mesh):
+    def function(x, y):
+        return (2 * x + y.square()).sum(1)
+
+    wholes = [torch.randn(3, 7, requires_grad=True) for _ in range(2)]
+    leaves = [spread(x, mesh, S1) for x in wholes]
+    result = singe_ops.fuse(function)(*leaves)
+    assert assert_gradients([result], leaves, [function(*wholes)], wholes) == [S1, S1]
 
 
 @on_each_rank

@@ -62,6 +62,28 @@ def test_the_gradient_of_logsumexp_stays_sharded(mesh):
     assert assert_gradients([result], [x], [expected], [whole]) == [S1]
 
 
+@pytest.mark.parametrize(
+    ("name", "collectives"),
+    [
+        ("amax", {"all_reduce": 1}),
+        ("amin", {"all_reduce": 1}),
+        ("prod", {"all_reduce": 2, "all_gather": 1}),
+        ("vector_norm_2", {}),
+    ],
+)
+@on_each_rank
+def test_a_gradient_sends_only_each_ranks_share(mesh, name, collectives):
+    op, whole = op_named(name), 1 + torch.rand(3, 101, dtype=torch.float64) / 8
+    whole[0, [0, -1]], whole[1, [0, -1]] = 2, 0  # ties and zeros on both ranks
+    x = spread(whole.requires_grad_(), mesh, S1)
+    result, seed = op.function(x, dim=1), torch.randn(3, dtype=torch.float64)
+    with communicating(**collectives) as sent:
+        (gradient,) = torch.autograd.grad(result, x, spread(seed, mesh, R))
+    assert gradient.placements == (S1,)
+    assert set(sent) <= {3}
+    assert_whole(gradient, *torch.autograd.grad(op.function(whole, dim=1), whole, seed))
+
+
 @pytest.mark.parametrize("name", ["sum", "mean", "prod", "amax", "argmin", "logsumexp"])
 @on_each_rank
 def test_a_rank_may_hold_nothing(mesh, name):

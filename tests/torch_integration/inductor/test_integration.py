@@ -14,7 +14,7 @@ import singe_ops
 from singe_ops._torch.inductor import dissolve
 from tests.support.backends import on
 from tests.support.processes import run_python
-from tests.torch_integration.inductor.support import run_compiled
+from tests.torch_integration.inductor.support import run_compiled, singe_ops_in
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -106,6 +106,14 @@ def test_the_gradient_of_an_extreme_finds_it(device):
     sum(torch.compile(function, fullgraph=True)(x)).sum().backward()
     expected = 2.2 * (x == x.amax(1, True)) + 1.1 * (x == x.amin(1, True))
     torch.testing.assert_close(x.grad, expected.bfloat16())
+
+
+def test_a_program_that_compares_with_its_own_extreme_stays():
+    smallest = singe_ops.fuse(lambda x: (x * 1.1).amin(1))  # its rounded result is of no use
+    x = torch.randperm(64).view(4, 16).bfloat16().requires_grad_()
+    _, codes = run_and_get_code(lambda: torch.compile(smallest)(x).sum().backward())
+    assert [set(singe_ops_in([code])) for code in codes] == [set(), {"fused"}]
+    torch.testing.assert_close(x.grad, (1.1 * (x == x.amin(1, True))).bfloat16())
 
 
 def append_at_start(cache, token):
@@ -214,7 +222,7 @@ def test_an_inductor_that_has_changed_is_left_as_it_was(move):
         assert (passes, keyed) == before
         common.custom_backend_passes = keyed
 
-        from tests.torch_integration.inductor.support import run_compiled
+        from tests.torch_integration.inductor.support import run_compiled, singe_ops_in
 
         called = run_compiled(lambda x: singe_ops.add(x, 1), torch.zeros(2))[1]
         print(*set(called), sum("will not fuse" in str(each.message) for each in caught))
@@ -233,7 +241,7 @@ def test_ops_dissolve_whenever_singe_is_imported(first):
         import singe_ops
 
         def called():
-            from tests.torch_integration.inductor.support import run_compiled
+            from tests.torch_integration.inductor.support import run_compiled, singe_ops_in
 
             return run_compiled(lambda x: singe_ops.add(x, 1), x)[1]
 

@@ -4,17 +4,23 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from singe_ops._program.lowering import is_program
 from singe_ops._torch.distributed.call import Call
-from singe_ops._torch.distributed.rules import attention, elementwise, fused, movement, reductions
-from singe_ops._torch.distributed.signature import Signature
+from singe_ops._torch.distributed.rules import attention, movement
+from singe_ops._torch.distributed.rules.programs import program_rule
+from singe_ops._torch.distributed.sharding_rule import ShardingRule
 
-_RULES = attention.RULES | elementwise.RULES | fused.RULES | movement.RULES | reductions.RULES
+_RULES = attention.RULES | movement.RULES
 
 
-def signature_of(call: Call, results: Sequence[Tensor]) -> Signature:
+def rule_of(call: Call, results: Sequence[Tensor]) -> ShardingRule:
+    if is_program(call.op):
+        return program_rule(call, results)
     return _RULES.get(call.name, _on_whole_tensors)(call, results)
 
 
-def _on_whole_tensors(call: Call, results: Sequence[Tensor]) -> Signature:
+def _on_whole_tensors(call: Call, results: Sequence[Tensor]) -> ShardingRule:
     """Right for any op."""
-    return Signature([[None] * x.dim() for x in call.operands], [[None] * x.dim() for x in results])
+    return ShardingRule(
+        [[None] * x.dim() for x in call.operands], [[None] * x.dim() for x in results]
+    )

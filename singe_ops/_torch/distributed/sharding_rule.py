@@ -1,4 +1,4 @@
-"""What a rule says about a call: the ways in which ranks can share its work.
+"""A call's sharding rule: the ways in which ranks can share its work.
 
 As in einsum, dims that correspond have one label. A rank that holds the same part of every operand
 along a label can compute that part of every result. It needs the whole of a dim without a label.
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from singe_ops._torch.distributed.call import Call
-from singe_ops._torch.distributed.cuts import Cuts
+from singe_ops._torch.distributed.cuts import Label
+from singe_ops._torch.distributed.ranks import Ranks
 
-Label: TypeAlias = int
 Labels: TypeAlias = Sequence[Label | None]
 
 # Whether a label may be sharded into parts of these lengths.
@@ -24,22 +24,16 @@ Linearity: TypeAlias = Callable[[Set[int]], bool]
 
 
 @dataclasses.dataclass(frozen=True)
-class Share:
-    """One rank's share of a reduction."""
-
-    call: Call  # on its shards
-    result: Tensor  # of that call
-    cuts: Mapping[Label, Cuts]
-    gather: Callable[[Tensor], Tensor]  # stacks a tensor from each rank that has a share
-
-
-@dataclasses.dataclass(frozen=True)
 class Merge:
     """How a result comes about when labels that it reduces are sharded."""
 
     labels: Set[Label]
-    finish: Callable[[Share], Tensor]
+    finish: Callable[[Call, Tensor, Ranks], Tensor]  # takes the call on shards, and its result
     leaves_terms: bool  # `finish` gives a term of a sum over the ranks, and not the result
+
+
+def always(_: object) -> bool:
+    return True
 
 
 def never(_: object) -> bool:
@@ -67,18 +61,20 @@ def holds_terms(dtype: torch.dtype, terms: Iterable[torch.dtype]) -> bool:
 
 
 @dataclasses.dataclass(frozen=True)
-class Signature:
+class ShardingRule:
     operands: Sequence[Labels]
     results: Sequence[Labels]
     conditions: Mapping[Label, Condition] = dataclasses.field(default_factory=dict)
     is_linear: Linearity = never
     merges: Mapping[int, Merge] = dataclasses.field(default_factory=dict)  # by index of result
+    # The elements that `localize` has to merge among the ranks, if a label is sharded.
+    merged_inside: Mapping[Label, int] = dataclasses.field(default_factory=dict)
     # Adapts the arguments that speak of whole tensors, in a call that is already on shards.
-    localize: Callable[[Call, Mapping[Label, Cuts]], Call] = lambda call, _: call
+    localize: Callable[[Call, Ranks], Call] = lambda call, _: call
 
 
 # It is given a valid call on meta tensors, and the results of that call.
-Rule: TypeAlias = Callable[[Call, Sequence[Tensor]], Signature]
+RuleMaker: TypeAlias = Callable[[Call, Sequence[Tensor]], ShardingRule]
 
 
 def labels_of(shape: Sequence[int]) -> list[Label | None]:
@@ -90,8 +86,8 @@ def label_of(dim: int, rank: int) -> Label:
     return dim - rank if dim >= 0 else dim
 
 
-def broadcasting(call: Call, results: Sequence[Tensor], **changes: Any) -> Signature:
-    """The signature of a call whose tensors all line up from the last dim, but for `changes`."""
+def broadcasting(call: Call, results: Sequence[Tensor], **changes: Any) -> ShardingRule:
+    """The rule of a call whose tensors all line up from the last dim, but for `changes`."""
     operands = [labels_of(operand.shape) for operand in call.operands]
-    signature = Signature(operands, [labels_of(result.shape) for result in results])
-    return dataclasses.replace(signature, **changes)
+    rule = ShardingRule(operands, [labels_of(result.shape) for result in results])
+    return dataclasses.replace(rule, **changes)
