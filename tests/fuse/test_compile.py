@@ -11,7 +11,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from singe_ops import fuse
-from tests.fixtures.fused_format_1 import ARCHIVE, Model, example_inputs, unfused
+from tests.fixtures import fused_format_1, fused_format_2
+from tests.fixtures.fused_format_1 import Model, example_inputs, unfused
 from tests.support.fusible import Pair, adam_, chain
 
 
@@ -164,6 +165,7 @@ assert total.tolist() == [2, 2]
     subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
 
 
-def test_a_program_saved_in_format_1_still_runs(device):
-    args = [tensor.to(device) for tensor in example_inputs(rows=5)]
-    assert_close(torch.export.load(ARCHIVE).module()(*args), unfused(*args))
+@pytest.mark.parametrize("fixture", [fused_format_1, fused_format_2], ids=["1", "2"])
+def test_a_program_saved_in_each_format_still_runs(fixture, device):
+    args = [tensor.to(device) for tensor in fixture.example_inputs(rows=5)]
+    assert_close(torch.export.load(fixture.ARCHIVE).module()(*args), fixture.unfused(*args))
