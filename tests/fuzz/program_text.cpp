@@ -17,15 +17,16 @@ namespace {
 using namespace singe;
 
 constexpr std::string_view kSeeds[] = {
-    "singe-program 1 float32\n%0 = tensor bfloat16\n%1 = scalar float32\n%2 = number float64\n"
+    "singe-program 2 float32\n%0 = tensor bfloat16\n%1 = scalar float32\n%2 = number float64\n"
     "%3 = constant int64 2\n%4 = mul %0 %2\n%5 = pow %4 %3\n%6 = gt %0 %1\n%7 = where %6 %5 %1\n"
     "%8 = cast %7 float64\n%9 = tanh %8\noutput %7\noutput %9\n",
-    "singe-program 1 float64\n%0 = tensor float32\n%1 = tensor int32\n%2 = constant float64 -0.5\n"
-    "%3 = clamp %0 %2 %1\n%4 = add_scaled %3 %1 %2\nreduce vector_norm %4 3 float32\n",
-    "singe-program 1 float32\n%0 = tensor float16\n%1 = tensor bool\n%2 = constant bool 1\n"
-    "%3 = masked_fill %0 %1 %2\n%4 = swiglu %3 %0\nreduce logsumexp %4\n",
-    "singe-program 1 float32\n%0 = tensor uint8\n%1 = number int64\n%2 = bitwise_xor %0 %1\n"
-    "%3 = div_floor %2 %0\n%4 = sqrt %3\noutput %2\nreduce prod %4 float64\n",
+    "singe-program 2 float64\n%0 = tensor float32\n%1 = tensor int32\n%2 = constant float64 -0.5\n"
+    "%3 = clamp %0 %2 %1\n%4 = add_scaled %3 %1 %2\n%5 = vector_norm %4 %2 -1\noutput %5 -1\n",
+    "singe-program 2 float32\n%0 = tensor float16\n%1 = tensor bool\n%2 = constant bool 1\n"
+    "%3 = masked_fill %0 %1 %2\n%4 = swiglu %3 %0\n%5 = logsumexp %4 -2 -1\n%6 = sub %4 %5\n"
+    "%7 = iota -1\n%8 = expand %5 %7\noutput %6\noutput %8\n",
+    "singe-program 2 float32\n%0 = tensor uint8\n%1 = number int64\n%2 = bitwise_xor %0 %1\n"
+    "%3 = div_floor %2 %0\n%4 = sqrt %3\n%5 = prod %4 -1\noutput %2\noutput %5\n",
 };
 
 // A word mostly gives way to one of its own sort, so that many mutants still parse.
@@ -35,18 +36,15 @@ std::vector<Sort> sorts_of_words() {
   std::vector<Sort> sorts = {
       {"%0", "%1", "%2", "%3", "%4", "%7", "%-1", "%", "%65536", "%18446744073709551616"},
       {"tensor", "scalar", "number"},
-      {"sum", "mean", "prod", "amax", "amin", "any", "all", "argmax", "argmin", "logsumexp",
-       "vector_norm", "nansum", "nanprod", "sum_square"},
-      {"0", "1", "2", "3", "-0.5", "-1", "nan", "inf", "-inf", "1e999", "5e-324",
-       "9223372036854775807", "-9223372036854775808"},
-      {"square", "logical_not"},
-      {"swiglu", "geglu", "squared_difference", "logical_xor"},
-      {"clamp", "masked_fill", "add_scaled", "sub_scaled"},
-      {"input", "constant", "cast", "output", "reduce", "=", ""},
-      {},
+      {"0", "1", "2", "3", "-0.5", "-1", "-2", "-64", "-65", "nan", "inf", "-inf", "1e999",
+       "5e-324", "9223372036854775807", "-9223372036854775808"},
+      {"input", "constant", "cast", "output", "iota", "=", ""},
   };
-  for (const OpTraits& row : kOperations) {
-    if (row.typing != Typing::Leaf) sorts[3 + row.arity].push_back(row.name);
+  const size_t first = sorts.size();
+  sorts.resize(first + 6);
+  for (const Operation& row : operations()) {
+    if (row.typing == Typing::kLeaf) continue;
+    sorts[first + row.arity - 1 + 3 * row.reduces()].push_back(row.name);
   }
   for (const DTypeTraits& row : kDTypes) sorts.back().push_back(row.name);
   return sorts;
@@ -99,7 +97,8 @@ void require(bool holds, const char* what, const std::string& text) {
 
 // Derivatives reach `singe::fused` as text, so every program's own text must be valid.
 void check(const Program& program) {
-  require(!device_code(program, program.row_steps > 0).empty(), "no device code", program.text);
+  const Program& launched = *without_expands(program).program;
+  require(!device_code(launched, "Program", true).empty(), "no device code", program.text);
   try {
     const Program& again = parse_program(program.text);
     require(std::ranges::equal(program.outputs, again.outputs, {}, &ProgramOutput::dtype,
@@ -110,13 +109,26 @@ void check(const Program& program) {
   }
 }
 
+void check_rewrites(const Program& program) {
+  for (size_t index = 0; index < program.reductions.size(); ++index) {
+    const auto& [reduction, rest] = hoist(program, index);
+    check(*reduction.program), check(*rest.program);
+    if (index == 0) check(*split_at_reduction(*reduction.program).prologue);
+  }
+}
+
+// The first input has two dims, and each later one is broadcast along one more.
 void check_derivatives(const Program& program) {
-  for (const Subprogram& statistic : statistics_of(program)) check(*statistic.program);
-  const std::vector<int>& inputs = differentiable_inputs(program);
-  if (inputs.empty()) return;
-  if (const auto& dense = pullback(program, inputs, {}).computed) check(*dense->program);
-  check(*pullback(program, {inputs.begin() + 1, inputs.end()}, {inputs[0]}).computed->program);
-  check(*pushforward(program, inputs).program);
+  PullbackRequest request = {&program, {}, {program.outputs.size(), {true, true}}, {}};
+  for (size_t input = 0; input < program.inputs.size(); ++input) {
+    const ProgramInput& declared = program.inputs[input];
+    const bool is_tensor = !is_given_a_number(declared.kind);
+    request.inputs.push_back({is_tensor ? DimMask(3) >> input % 3 : declared.dim, 2, is_tensor});
+  }
+  request.shapes.resize(program.outputs.size() + program.reductions.size());
+  if (const auto& computed = pullback(request).computed) check(*computed->program);
+  const std::vector<int>& moving = differentiable_inputs(program)[0];
+  if (!moving.empty()) check(*pushforward(program, moving).program);
 }
 
 }  // namespace
@@ -129,9 +141,8 @@ int main(int, char** argv) {
       const Program& program = parse_program(mutator.next());
       ++accepted;
       check(program);
-      for (int output = 0; output < std::ssize(program.outputs); ++output) {
-        check_derivatives(*select(program, {output}).program);
-      }
+      check_rewrites(program);
+      check_derivatives(program);
     } catch (const Refusal&) {
       ++refused;
     }
