@@ -8,6 +8,7 @@ from singe_ops import _torch as _torch  # registers the ops with torch's subsyst
 from singe_ops import nn as nn
 from singe_ops._fuse import fuse as fuse
 from singe_ops._ops.attention import *  # noqa: F403
+from singe_ops._ops.decoding import *  # noqa: F403
 from singe_ops._ops.elementwise import *  # noqa: F403
 from singe_ops._ops.movement import *  # noqa: F403
 from singe_ops._ops.reductions import *  # noqa: F403
@@ -22,6 +23,7 @@ from singe_ops._transformers import unpatch as unpatch
 if not _typing.TYPE_CHECKING:
     __all__ = ["Launch", "PatchReport", "Plan", "fuse", "nn", "patch", "plan", "unpatch"]
     __all__ += _ops.attention.__all__
+    __all__ += _ops.decoding.__all__
     __all__ += _ops.elementwise.__all__
     __all__ += _ops.movement.__all__
     __all__ += _ops.reductions.__all__

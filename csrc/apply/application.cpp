@@ -39,6 +39,29 @@ double Application::order_of(const Node& norm) const {
                                : constant_value(order);
 }
 
+Application with_operands(const Program& program, Arguments tensors, Arguments numbers) {
+  const size_t number_count =
+      std::ranges::count_if(program.inputs, is_given_a_number, &ProgramInput::kind);
+  const size_t tensor_count = program.inputs.size() - number_count;
+  SINGE_REQUIRE(tensors.size() == tensor_count && numbers.size() == number_count, "expected ",
+                tensor_count, " tensors and ", number_count, " numbers for this program, but got ",
+                tensors.size(), " and ", numbers.size());
+
+  Application application = {&program, {}};
+  const IValue *tensor = tensors.begin(), *number = numbers.begin();
+  for (const ProgramInput& input : program.inputs) {
+    const IValue* operand = is_given_a_number(input.kind) ? number++ : tensor++;
+    const ScalarType expected = scalar_type_of(input.dtype);
+    const ScalarType given = scalar_type_of(input_of(*operand).dtype);
+    SINGE_REQUIRE(input.kind == Kind::number ? c10::canCast(given, expected) : given == expected,
+                  "expected ", name_of(expected), " for input ", application.operands.size(),
+                  " of the program, but got ", name_of(given));
+    application.operands.push_back(operand);
+  }
+  SINGE_REQUIRE(!tensors.empty(), "expected at least one tensor, to tell the device");
+  return application;
+}
+
 Application applying(const Subprogram& part, c10::ArrayRef<const IValue*> operands) {
   Application application = {part.program, {}};
   for (const int source : part.sources) application.operands.push_back(operands[source]);

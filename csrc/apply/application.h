@@ -26,6 +26,9 @@ struct Application {
   double order_of(const Node& norm) const;
 };
 
+// Refuses operands that are not those which the program declares.
+Application with_operands(const Program& program, Arguments tensors, Arguments numbers);
+
 // `part`, applied to those of `operands` that it reads.
 Application applying(const Subprogram& part, c10::ArrayRef<const IValue*> operands);
 

@@ -158,19 +158,23 @@ void launch_in_turn(Backend& backend, const Application& application,
 
 }  // namespace
 
-Problem describe(const Application& application, c10::IntArrayRef box,
-                 c10::ArrayRef<Tensor> results) {
+Problem describe_inputs(const Application& application, c10::IntArrayRef box, c10::Device device) {
   const Program& program = *application.program;
   // An input that nothing reads need not broadcast, so it must not reach the planner.
   if (!program.reads_every_input)
-    return describe(applying(without_expands(program), application.operands), box, results);
+    return describe_inputs(applying(without_expands(program), application.operands), box, device);
   Problem problem = problem_over(program, box);
-  for (size_t i = 0; i < program.inputs.size(); ++i) {
-    problem.operands.push_back(input_operand(*application.operands[i], program.inputs[i],
-                                             results[0].device(), box.size()));
-  }
+  for (size_t i = 0; i < program.inputs.size(); ++i)
+    problem.operands.push_back(
+        input_operand(*application.operands[i], program.inputs[i], device, box.size()));
+  return problem;
+}
+
+Problem describe(const Application& application, c10::IntArrayRef box,
+                 c10::ArrayRef<Tensor> results) {
+  Problem problem = describe_inputs(application, box, results[0].device());
   for (size_t o = 0; o < results.size(); ++o)
-    problem.operands.push_back(output_operand(results[o], program.outputs[o], box.size()));
+    problem.operands.push_back(output_operand(results[o], problem.program->outputs[o], box.size()));
   return problem;
 }
 

@@ -21,5 +21,6 @@ bool launch_by_rows(Backend& backend, const Application& application, const Shap
 // What a launch over `box` asks of the planner, but for the roles of its dims.
 Problem describe(const Application& application, c10::IntArrayRef box,
                  c10::ArrayRef<Tensor> results);
+Problem describe_inputs(const Application& application, c10::IntArrayRef box, c10::Device device);
 
 }  // namespace singe

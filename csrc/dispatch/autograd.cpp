@@ -16,9 +16,11 @@ bool is_differentiable(const Tensor& tensor) {
 }
 
 void require_derivative(const Definition& definition) {
-  TORCH_CHECK(definition.derive, "singe::", definition.name,
-              ": writing to a given tensor does not support automatic differentiation, but an "
-              "argument requires grad or has a tangent");
+  TORCH_CHECK(definition.derive, "singe::", definition.name, ": ",
+              definition.writes == Writes::kNothing ? "this op is for inference, and"
+                                                    : "writing to a given tensor",
+              " does not support automatic differentiation, but an argument requires grad or has a "
+              "tangent");
 }
 
 class Backward final : public autograd::Node {

@@ -20,6 +20,7 @@ SINGE_FN void sync_block() { __syncthreads(); }
 SINGE_FN void sync_warp() { __syncwarp(); }
 SINGE_FN bool any_in_block(bool vote) { return __syncthreads_or(vote); }
 SINGE_FN u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
+SINGE_FN u32 shuffle(u32 word, u32 lane) { return __shfl_sync(~0u, word, lane); }
 SINGE_FN u32 shuffle_xor(u32 word, u32 lane_mask) { return __shfl_xor_sync(~0u, word, lane_mask); }
 
 // A launch may begin while its predecessor drains, so no kernel touches memory before this.
@@ -27,6 +28,23 @@ SINGE_FN void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// Lets the next kernel start, and do all that it can before its own wait.
+SINGE_FN void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// These two are allowed before the wait. What `peek` gives may be stale, so it is only for hints.
+SINGE_FN void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+template <class Int>
+SINGE_FN Int peek(const Int* address) {
+  return *static_cast<const volatile Int*>(address);
 }
 
 // Ends the kernel, and the host's next CUDA call reports a device-side assertion.
@@ -43,6 +61,29 @@ SINGE_FN Words<kBytes> load_global(const void* from) {
     asm volatile("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
                  : "l"(from));
+    return words;
+  } else if constexpr (kCaching >= Caching::kOnce && kBytes == 16) {
+    Words<16> words;
+    u32* w = words.word;
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    if constexpr (kCaching == Caching::kHint1)
+      asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "l"(from));
+    else if constexpr (kCaching == Caching::kHint2)
+      asm volatile(
+          "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+          : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+          : "l"(from), "l"(policy));
+    else if constexpr (kCaching == Caching::kHint3)
+      asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "l"(from));
+    else
+      asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "l"(from));
     return words;
   } else if constexpr (kCaching == Caching::kKeep && kBytes >= 4) {
     Words<kBytes> words;
@@ -125,6 +166,12 @@ SINGE_FN u32 computed_here(u32 offset) {
 }
 SINGE_FN u64 computed_here(u64 offset) { return offset; }  // for want of registers
 
+template <class T>
+SINGE_FN const T* computed_here(const T* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
 SINGE_FN u64 atomic_load(const u64* word) { return *static_cast<const volatile u64*>(word); }
 SINGE_FN void atomic_replace(u64* word, u64 expected, u64 value) {
   atomicCAS(word, expected, value);
@@ -188,6 +235,26 @@ SINGE_FN u32 floats_to_bfloats(f32 low, f32 high) {
 #else
   return float_to_bfloat(low) | u32(float_to_bfloat(high)) << 16;
 #endif
+}
+
+constexpr bool kHasTensorCores = __CUDA_ARCH__ >= 800;  // with the shape below, for both halves
+
+// See mma.cuh.
+template <bool kBfloat>
+SINGE_FN void mma_16x8x16(f32 (&sums)[4], Words<8> upper, Words<8> lower, Words<8> column) {
+#define SINGE_MMA(type)                                                                 \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
+      ".f32 "                                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                 \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                      \
+      : "r"(upper.word[0]), "r"(lower.word[0]), "r"(upper.word[1]), "r"(lower.word[1]), \
+        "r"(column.word[0]), "r"(column.word[1]))
+  if constexpr (kBfloat) {
+    SINGE_MMA("bf16");
+  } else {
+    SINGE_MMA("f16");
+  }
+#undef SINGE_MMA
 }
 
 // The larger of the two, or NaN if either is.

@@ -103,6 +103,15 @@ SINGE_FN T exchange(const T& value, u32 lane_mask) {
   return bit_cast<T>(words);
 }
 
+// The value of the thread of this warp with the number `lane`.
+template <class T>
+SINGE_FN T from_lane(const T& value, u32 lane) {
+  auto words = bit_cast<Words<sizeof(T)>>(value);
+#pragma unroll
+  for (auto& word : words.word) word = shuffle(word, lane);
+  return bit_cast<T>(words);
+}
+
 // How many elements lie between the last pack boundary and `address`.
 template <int kWidth, class T>
 SINGE_FN u32 misalignment(const T* address) {

@@ -4,20 +4,9 @@
 
 #include "convert.cuh"
 #include "divider.cuh"
+#include "heads.cuh"
 
 namespace singe {
-
-// Channels, tokens, heads and batch, in that order.
-template <class T>
-struct Heads {
-  T* data;
-  Index strides[4];
-
-  SINGE_FN T* at(Index channel, Index token, Index head, Index batch) const {
-    return data + Index(channel * strides[0] + token * strides[1] + head * strides[2] +
-                        batch * strides[3]);
-  }
-};
 
 // With `kTransposed` it turns the other way and swaps the sines, which is the gradient. With
 // `kHalfWidth` the tables have one entry for both channels of a pair.

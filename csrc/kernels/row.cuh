@@ -81,6 +81,13 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kRowInvariant, List<In...
     }
   }
 
+  // For another kernel's prologue, of which every block runs all the rows.
+  SINGE_FN void run_in_block() const {
+    const Index row = thread_index() >> lane_bits;
+    Written sums = {};
+    process(row, fetch(row), 0, sums);
+  }
+
  private:
   SINGE_FN Index slot_of(int u) const {
     return (thread_index() / kSpacing & ((1u << lane_bits) - 1)) + (Index(u) << lane_bits);

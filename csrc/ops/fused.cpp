@@ -10,26 +10,7 @@ namespace {
 Application prepare(const IValue& text, Arguments rest) {
   const bool is_old = is_format_1(text.toStringRef());
   const Program& program = (is_old ? parse_format_1 : parse_program)(text.toStringRef());
-  const Arguments tensors = rest[0].toListRef(), numbers = rest[1].toListRef();
-  const size_t number_count =
-      std::ranges::count_if(program.inputs, is_given_a_number, &ProgramInput::kind);
-  const size_t tensor_count = program.inputs.size() - number_count;
-  SINGE_REQUIRE(tensors.size() == tensor_count && numbers.size() == number_count, "expected ",
-                tensor_count, " tensors and ", number_count, " numbers for this program, but got ",
-                tensors.size(), " and ", numbers.size());
-
-  Application application = {&program, {}};
-  const IValue *tensor = tensors.begin(), *number = numbers.begin();
-  for (const ProgramInput& input : program.inputs) {
-    const IValue* operand = is_given_a_number(input.kind) ? number++ : tensor++;
-    const ScalarType expected = scalar_type_of(input.dtype);
-    const ScalarType given = scalar_type_of(input_of(*operand).dtype);
-    SINGE_REQUIRE(input.kind == Kind::number ? c10::canCast(given, expected) : given == expected,
-                  "expected ", name_of(expected), " for input ", application.operands.size(),
-                  " of the program, but got ", name_of(given));
-    application.operands.push_back(operand);
-  }
-  SINGE_REQUIRE(!tensors.empty(), "expected at least one tensor, to tell the device");
+  Application application = with_operands(program, rest[0].toListRef(), rest[1].toListRef());
   SINGE_REQUIRE(is_old || (rest[2].isNone() && !rest[3].toBool()),
                 "expected no dim or keepdim, since a program of format 2 names its own dims");
   if (is_old) upgrade(application, rest[2], rest[3].toBool());

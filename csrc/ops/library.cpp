@@ -1,5 +1,6 @@
 // Registers every op. Each of these functions is in the file of its name.
 #include "dispatch/definition.h"
+#include "plan/knobs.h"
 
 namespace singe {
 
@@ -12,6 +13,9 @@ void define_fused(Registry&);
 void define_norms(Registry&);
 void define_rope(Registry&);
 void define_kv_append(Registry&);
+void define_decode_attention(Registry&);
+void define_matvec(Registry&);
+void define_rope_append(Registry&);
 
 TORCH_LIBRARY(singe, library) {
   Registry registry(library);
@@ -24,6 +28,16 @@ TORCH_LIBRARY(singe, library) {
   define_norms(registry);
   define_rope(registry);
   define_kv_append(registry);
+  define_decode_attention(registry);
+}
+
+// Only a patched model's decoding step calls these. No exported graph holds them, so they may
+// change.
+TORCH_LIBRARY_FRAGMENT(_singe, library) {
+  Registry registry(library);
+  define_matvec(registry);
+  define_rope_append(registry);
+  library.def("tune", [](std::vector<int64_t> values) { std::ranges::copy(values, knobs); });
 }
 
 }  // namespace singe

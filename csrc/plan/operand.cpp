@@ -153,17 +153,6 @@ void add_layout(Launch& launch, const Problem& problem, const Operand& operand, 
   launch.align(8);
 }
 
-void add_input(Launch& launch, const Problem& problem, int slot, Access access, int packed_rank) {
-  const Operand& operand = problem.operands[slot];
-  if (operand.layout == Layout::kImmediate || operand.layout == Layout::kPositions) {
-    launch.spell("Immediate<", slot, ", ", traits(operand.dtype).device_type, ">");
-    return launch.put_bound_pair(operand.slot);
-  }
-  launch.spell("Input<", slot, ", ");
-  add_layout(launch, problem, operand, packed_rank);
-  launch.spell(", ", name_of(access), ", ", launch.width, ">");
-}
-
 }  // namespace
 
 std::string_view name_of(Access access) {
@@ -249,6 +238,17 @@ int bytes_loaded(const Problem& problem, int width) {
         width * size_of(input.dtype);
   }
   return streamed > 0 ? streamed : reused;
+}
+
+void add_input(Launch& launch, const Problem& problem, int slot, Access access, int packed_rank) {
+  const Operand& operand = problem.operands[slot];
+  if (operand.layout == Layout::kImmediate || operand.layout == Layout::kPositions) {
+    launch.spell("Immediate<", slot, ", ", traits(operand.dtype).device_type, ">");
+    return launch.put_bound_pair(operand.slot);
+  }
+  launch.spell("Input<", slot, ", ");
+  add_layout(launch, problem, operand, packed_rank);
+  launch.spell(", ", name_of(access), ", ", launch.width, ">");
 }
 
 void add_output(Launch& launch, const Problem& problem, int slot, Access access, int packed_rank) {

@@ -47,6 +47,8 @@ void add_inputs(Launch& launch, const Problem& problem, std::span<const Access> 
                 int packed_rank = 0);
 void add_outputs(Launch& launch, const Problem& problem, std::span<const Access> access,
                  int packed_rank = 0);
+void add_input(Launch& launch, const Problem& problem, int slot, Access access,
+               int packed_rank = 0);
 void add_output(Launch& launch, const Problem& problem, int slot, Access access,
                 int packed_rank = 0);
 

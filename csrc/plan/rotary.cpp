@@ -5,9 +5,14 @@
 namespace singe {
 namespace {
 
-enum { kChannels, kTokens, kHeads, kBatch };
+// In the order of the kernel's fields.
+template <class AnyRotation>
+auto views_of(AnyRotation& r) {
+  return std::array{&r.inputs[0], &r.inputs[1], &r.outputs[0], &r.outputs[1], &r.cos, &r.sin};
+}
 
-// `x * cos + partner * sin`, where the kernel has given the sine its sign.
+}  // namespace
+
 const Program& turning_program(DType x, DType angle) {
   Builder builder;
   const DType result = promote(x, angle);
@@ -18,14 +23,6 @@ const Program& turning_program(DType x, DType angle) {
   builder.output(builder.cast(turned, result));
   return builder.finish();
 }
-
-// In the order of the kernel's fields.
-template <class AnyRotation>
-auto views_of(AnyRotation& r) {
-  return std::array{&r.inputs[0], &r.inputs[1], &r.outputs[0], &r.outputs[1], &r.cos, &r.sin};
-}
-
-}  // namespace
 
 void lift(Rotation& r, Bindings& bindings) {
   bindings.add_to_key({int64_t(r.input), int64_t(r.angle), r.interleaved, r.transposed,
@@ -38,7 +35,6 @@ void plan(const Rotation& r, const Target& target, std::vector<Launch>& launches
   const DType result = promote(r.input, r.angle);
   const DType dtypes[] = {r.input, r.input, result, result, r.angle, r.angle};
   const int64_t heads = r.query_heads + r.key_heads, half = r.rotary_dim / 2;
-  const int64_t sizes[] = {r.head_size, r.tokens, heads, r.batch};
   const int64_t elements = r.head_size * r.tokens * heads * r.batch;
 
   uint64_t grain = r.head_size | half | kPackBytes / size_of(result);
@@ -46,9 +42,7 @@ void plan(const Rotation& r, const Target& target, std::vector<Launch>& launches
   for (int index = 0; const View* view : views_of(r)) {
     grain |= (view->strides[kChannels] != 1) | view->address / size_of(dtypes[index++]);
     grain |= view->strides[kTokens] | view->strides[kHeads] | view->strides[kBatch];
-    int64_t last = 0;
-    for (int dim = 0; dim < 4; ++dim) last += (sizes[dim] - 1) * view->strides[dim];
-    reach = std::max(reach, last);
+    reach = std::max(reach, reach_of(*view, {r.head_size, r.tokens, heads, r.batch}));
   }
   Launch launch("rotary", turning_program(r.input, r.angle), reach > kLargestNarrowIndex);
   const int width = launch.width = grain & -grain;
@@ -69,10 +63,7 @@ void plan(const Rotation& r, const Target& target, std::vector<Launch>& launches
   for (const bool option : {r.interleaved, r.transposed, r.half_width})
     launch.spell(option ? "true, " : "false, ");
   launch.spell(width, ", ", group, ">");
-  for (const View* view : views_of(r)) {
-    launch.put_bound(view->slot, view->address);
-    for (const int64_t stride : view->strides) launch.put_index(stride);
-  }
+  for (const View* view : views_of(r)) put_heads(launch, *view);
   launch.put_divider(slots);
   launch.put_divider(heads_are_inner ? groups : r.tokens);
   launch.put_divider(heads_are_inner ? r.tokens : groups);

@@ -2,7 +2,7 @@
 // partner too.
 #pragma once
 
-#include "plan/bindings.h"
+#include "plan/heads.h"
 
 namespace singe {
 
@@ -14,6 +14,9 @@ struct Rotation {
   View inputs[2], outputs[2];  // of the queries and the keys
   View cos, sin;
 };
+
+// `x * cos + partner * sin`, where the kernel has given the sine its sign.
+const Program& turning_program(DType x, DType angle);
 
 void lift(Rotation& rotation, Bindings& bindings);
 void plan(const Rotation& rotation, const Target& target, std::vector<Launch>& launches);

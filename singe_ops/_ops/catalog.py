@@ -8,6 +8,9 @@ import torch
 
 from singe_ops._ops.overloads import ops
 
+# They have no derivative or batching rule, and no compiler has a faster form of them.
+INFERENCE_ONLY = ("decode_attention", "sample")
+
 _library: Any = torch.library.Library("singe", "IMPL")  # type: ignore[no-untyped-call, unused-ignore]
 
 

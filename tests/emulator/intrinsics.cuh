@@ -59,10 +59,21 @@ inline u32 shuffle_xor(u32 word, u32 lane_mask) {
   return emulated_exchange(word, false)[(thread_index() ^ lane_mask) % kWarpSize];
 }
 
-template <int kBytes, Caching = Caching::kPlain>
+inline u32 shuffle(u32 word, u32 lane) { return emulated_exchange(word, false)[lane % kWarpSize]; }
+
+inline void release_next_kernel() {}
+inline void prefetch_to_l2(const void*) {}
+
+// A stale value may be anything.
+template <class Int>
+Int peek(const Int*) {
+  return -1;
+}
+
+template <int kBytes, Caching kCaching = Caching::kPlain>
 Words<kBytes> load_global(const void* from) {
   Words<kBytes> words;
-  emulated_load(&words, from, kBytes);
+  emulated_load(&words, from, kBytes, kCaching >= Caching::kConstant);
   return words;
 }
 
@@ -102,7 +113,7 @@ Int computed_here(Int offset) {
 // Fibers switch only at barriers, so every access is atomic.
 inline u64 atomic_load(const u64* word) {
   u64 value;
-  emulated_load(&value, word, 8);
+  emulated_load(&value, word, 8, false);
   return value;
 }
 
@@ -138,6 +149,27 @@ inline u32 floats_to_halves(f32 low, f32 high) {
 
 inline u32 floats_to_bfloats(f32 low, f32 high) {
   return float_to_bfloat(low) | u32(float_to_bfloat(high)) << 16;
+}
+
+constexpr bool kHasTensorCores = true;
+
+template <bool kBfloat>
+void mma_16x8x16(f32 (&sums)[4], Words<8> upper, Words<8> lower, Words<8> column) {
+  const auto element = [](u32 word, int half) {
+    const u16 bits = word >> 16 * half;
+    return kBfloat ? __builtin_bit_cast(f32, u32(bits) << 16) : half_to_float(bits);
+  };
+  const u32 quad = thread_index() % kWarpSize / 4, lane = thread_index() % 4;
+  for (int w = 0; w < 2; ++w) {
+    u32 rows[2][kWarpSize], columns[kWarpSize];
+    memcpy(rows[0], emulated_exchange(upper.word[w], false), sizeof columns);
+    memcpy(rows[1], emulated_exchange(lower.word[w], false), sizeof columns);
+    memcpy(columns, emulated_exchange(column.word[w], false), sizeof columns);
+    for (int s = 0; s < 4; ++s) {
+      const u32 *a = rows[s / 2] + 4 * quad, *b = columns + 4 * (2 * lane + s % 2);
+      for (int k = 0; k < 8; ++k) sums[s] += element(a[k / 2], k % 2) * element(b[k / 2], k % 2);
+    }
+  }
 }
 
 inline f32 max_or_nan(f32 a, f32 b) {

@@ -65,9 +65,10 @@ void require(bool condition, const char* what) {
 }
 
 // A load may start below its tensor, within the aligned 16 bytes that any allocation owns.
-void check_global(const void* pointer, unsigned bytes, bool loads) {
+void check_global(const void* pointer, unsigned bytes, bool loads, bool is_constant = false) {
   const auto address = reinterpret_cast<uintptr_t>(pointer);
-  require(self().may_touch_memory, "an access before the previous kernel has finished");
+  require(is_constant || self().may_touch_memory,
+          "an access before the previous kernel has finished");
   require(address % bytes == 0, "a misaligned access to global memory");
   for (int64_t range = 0; range < machine.launch->ranges; ++range) {
     const uintptr_t* bounds = machine.launch->bounds + 2 * range;
@@ -160,8 +161,8 @@ const unsigned* emulated_exchange(unsigned word, bool whole_block) {
   return words.data();
 }
 
-void emulated_load(void* to, const void* global, unsigned bytes) {
-  check_global(global, bytes, true);
+void emulated_load(void* to, const void* global, unsigned bytes, bool is_constant) {
+  check_global(global, bytes, true, is_constant);
   std::memcpy(to, global, bytes);
 }
 
@@ -190,7 +191,7 @@ void emulated_stage(unsigned offset, const void* global) {
 void emulated_wait_for_staging() {
   for (const Staging& staging : self().stagings) {
     unsigned char granule[16] = {};
-    emulated_load(granule, staging.from, sizeof granule);
+    emulated_load(granule, staging.from, sizeof granule, false);
     check_shared(staging.offset, sizeof granule);
     require(!machine.shared_written[staging.offset], "a granule staged twice");
     emulated_store_shared(staging.offset, granule, sizeof granule);

@@ -10,7 +10,7 @@ unsigned emulated_block();
 const unsigned* emulated_exchange(unsigned word, bool whole_block);
 
 // These check bounds and alignment, and that shared memory is written before it is read.
-void emulated_load(void* to, const void* global, unsigned bytes);
+void emulated_load(void* to, const void* global, unsigned bytes, bool is_constant);
 void emulated_store(void* global, const void* from, unsigned bytes);
 void emulated_load_shared(void* to, unsigned offset, unsigned bytes);
 void emulated_store_shared(unsigned offset, const void* from, unsigned bytes);
@@ -22,6 +22,6 @@ void emulated_wait_for_staging();
 // Ends the launch with a fault.
 void emulated_fail_assertion(const char* condition);
 
-// Global memory may be touched only after this.
+// Global memory may be touched only after this, unless it is constant.
 void emulated_wait_for_previous_kernel();
 }

@@ -150,12 +150,15 @@ def test_calls_that_do_not_match_a_program_of_format_2():
         (FORMAT_2 + "%1 = number float64\n%2 = vector_norm %0 %1\noutput %2\n", [x], [0.0]),
         (FORMAT_2 + "%1 = amax %0 -1\n%2 = neg %1\noutput %2\n", [x[:0]], []),
     ]
-    assert_expected_inline("\n".join(error_of(fused, *call) for call in calls), """\
+    assert_expected_inline(
+        "\n".join(error_of(fused, *call) for call in calls),
+        """\
 singe::fused: expected no dim or keepdim, since a program of format 2 names its own dims
 singe::fused: expected size 1 in dim -1 of an output that squeezes it, but got shape [2]
 singe::fused: expected a length of at least 0 for input 1 of the program, but got -3
 singe::fused: expected a number for the order of a norm, but got 0 or an infinity, which only a constant may be
-singe::fused: expected the reduced dim 0 to have elements, since this reduction has no identity, but got shape [0]""")
+singe::fused: expected the reduced dim 0 to have elements, since this reduction has no identity, but got shape [0]""",
+    )
 
 
 def test_mutated_programs_under_sanitizers(tmp_path):

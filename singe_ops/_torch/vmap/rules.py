@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from singe_ops._ops.catalog import overload_named
+from singe_ops._ops.catalog import INFERENCE_ONLY, overload_named
 from singe_ops._ops.movement import materialize
 from singe_ops._program.lowering import is_program
 from singe_ops._torch import autocast
@@ -25,6 +25,10 @@ def run_batched(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     if not call.is_batched(call.arguments):  # only by an outer vmap
         with torch._C._ExcludeDispatchKeyGuard(_BATCHED):
             return call.op(*args, **kwargs)
+    if call.op._opname in INFERENCE_ONLY:
+        raise NotImplementedError(
+            f"{call.op._schema.name}: this op has no rule for vmap; put the samples in dim 0"
+        )
     # Autocast comes after vmap, where it would see only `singe::fused`.
     if kernel := autocast.pending_kernel(name):
         return kernel(*args, **kwargs)

@@ -1,0 +1,125 @@
+#include "plan/decode_attention.h"
+
+#include <bit>
+#include <limits>
+
+#include "plan/knobs.h"
+#include "program/algebra.h"
+
+namespace singe {
+namespace {
+
+using namespace algebra;
+
+constexpr int kQueriesOfTile = 8;
+
+// From a dot product, the scale, the soft cap and an element of the mask.
+const Program& score_program(const DecodeAttention& a) {
+  Builder builder;
+  const Value dot = builder.input({computed(a.dtype), Kind::tensor});
+  const Value scale = builder.input({DType::F64, Kind::number});
+  const Value softcap = builder.input({DType::F64, Kind::number});
+  const Value mask = builder.input({a.mask.dtype, Kind::tensor});
+  Value score = dot * scale;
+  if (a.softcap) score = apply(Op::tanh, score / softcap) * softcap;
+  if (a.mask.view) {
+    score = mask.dtype == DType::Bool ? where(mask, score, -std::numeric_limits<double>::infinity())
+                                      : score + builder.cast(mask, score.dtype);
+  }
+  builder.output(score);
+  return builder.finish();
+}
+
+// As many as fill the GPU once. More groups than that take whichever few fill their last wave best.
+int64_t choose_splits(int64_t groups, int64_t resident, int64_t most) {
+  if (groups * 2 <= resident) return std::min(resident / groups, most);
+  const auto cost = [&](int64_t splits) {
+    constexpr double kMergeCost = 0.04;  // of a wave, for each split
+    return divide_up(groups * splits, resident) * (1.0 / splits + kMergeCost);
+  };
+  int64_t best = 1;
+  for (int64_t splits = 2; splits <= std::min<int64_t>(most, 8); ++splits) {
+    if (cost(splits) < cost(best)) best = splits;
+  }
+  return best;
+}
+
+}  // namespace
+
+void lift(DecodeAttention& a, Bindings& bindings) {
+  bindings.add_to_key({static_cast<int>(a.dtype), a.batch, a.key_heads, a.query_heads, a.tokens,
+                       a.capacity, a.head_size, a.window, std::bit_cast<int64_t>(a.scale),
+                       std::bit_cast<int64_t>(a.softcap.value_or(0))});
+  for (View* view : {&a.q, &a.k, &a.v, &a.out}) bindings.lift(*view);
+  for (OptionalHeads* optional : {&a.mask, &a.lengths, &a.sinks}) lift(*optional, bindings);
+  knobs_to_key(bindings);
+}
+
+void plan(const DecodeAttention& a, const Target& target, std::vector<Launch>& launches) {
+  const int64_t heads_per_key_head = a.query_heads / a.key_heads;
+  const int64_t queries = heads_per_key_head * a.tokens, tiles = divide_up(queries, kQueriesOfTile);
+  const int tile_size = std::bit_ceil<uint64_t>(std::min<int64_t>(queries, kQueriesOfTile));
+  const int channels = round_up(a.head_size, 64), real_bytes = size_of(computed(a.dtype));
+  const int64_t groups = a.batch * a.key_heads * tiles;
+
+  int64_t reach = groups * tile_size * channels * target.multiprocessors;
+  for (const View* view : {&a.k, &a.v})
+    reach = std::max(reach, reach_of(*view, {a.head_size, a.capacity, a.key_heads, a.batch}));
+  for (const View* view : {&a.q, &a.out})
+    reach = std::max(reach, reach_of(*view, {a.head_size, a.tokens, a.query_heads, a.batch}));
+  for (const OptionalHeads* optional : {&a.mask, &a.lengths, &a.sinks}) {
+    if (optional->view)
+      reach = std::max(reach,
+                       reach_of(*optional->view, {a.capacity, a.tokens, a.query_heads, a.batch}));
+  }
+  Launch launch("decode_attention", score_program(a), reach > kLargestNarrowIndex);
+  const bool aligned = a.head_size % 8 == 0 &&
+                       std::ranges::all_of(std::array{&a.q, &a.k, &a.v}, [&](const View* view) {
+                         return has_aligned_heads(*view, a.dtype, kPackBytes);
+                       });
+
+  // A lane holds 256 bytes of keys and values, or else the least that 16 keys take.
+  const int head_bytes = channels * size_of(a.dtype);
+  const int unroll = knob(8, head_bytes <= 128 ? 2 : 1);
+  const int warp_bytes = tile_size * (channels + 4) * real_bytes;
+  const int resident_warps = knob(12, head_bytes <= 256 && aligned ? 16 : 8);
+  const int warps = std::bit_floor<uint64_t>(
+      std::min<int64_t>({knob(9, 8), resident_warps, kMaxSharedBytes / warp_bytes}));
+  const int64_t least_keys = warps * 16 * unroll * knob(10, 1);
+  const int64_t most_splits =
+      divide_up(std::max<int64_t>(std::min(a.capacity, a.window + a.tokens), 1), least_keys);
+  launch.resident_blocks = resident_warps / warps;
+  const int64_t splits =
+      choose_splits(groups, target.multiprocessors * knob(13, launch.resident_blocks), most_splits);
+
+  launch.threads = warps * kWarpSize;
+  launch.blocks = groups * splits;
+  launch.shared_bytes = warps * warp_bytes;
+  launch.width = aligned ? kPackBytes / size_of(a.dtype) : 1;
+  launch.pack_bytes = launch.width * size_of(a.dtype);
+  launch.accumulates = true;
+  if (splits > 1)
+    launch.workspace_bytes =
+        round_up(groups, 4) * 8 + launch.blocks * tile_size * channels * 4 * real_bytes;
+
+  launch.spell("DecodeAttention<Program, ");
+  for (const DType dtype : {a.dtype, a.mask.dtype, a.lengths.dtype, a.sinks.dtype})
+    launch.spell(traits(dtype).device_type, ", ");
+  launch.spell(channels, ", ", tile_size, ", ", unroll, aligned ? ", true, " : ", false, ",
+               int(knob(11, 2)), ">");
+  for (const View* view : {&a.q, &a.k, &a.v, &a.out}) put_heads(launch, *view);
+  for (const OptionalHeads* optional : {&a.mask, &a.lengths, &a.sinks})
+    put_heads(launch, optional->view);
+  launch.put(a.scale);
+  launch.put(a.softcap.value_or(0));
+  launch.put_bound_pair(kRendezvousSlot);
+  for (const int64_t divisor : {tiles, splits, a.key_heads, a.tokens})
+    launch.put_divider(divisor, true);
+  for (const int64_t field :
+       {groups, heads_per_key_head, a.capacity, a.head_size, a.window, least_keys})
+    launch.put_index(field, true);
+  launch.align(8);
+  add_launch(std::move(launch), launches);
+}
+
+}  // namespace singe

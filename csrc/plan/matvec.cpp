@@ -1,0 +1,153 @@
+#include "plan/matvec.h"
+
+#include <bit>
+
+#include "plan/knobs.h"
+#include "plan/operand.h"
+#include "plan/planner.h"
+
+namespace singe {
+namespace {
+
+constexpr int kTileRows = 16, kFragmentWidth = 8, kStepColumns = 32;
+constexpr int kMostPrologueBytes = 32 << 10;
+
+bool has_aligned_rows(const View& view, DType dtype) {
+  return view.strides[0] == 1 &&
+         (view.address | view.strides[1] * size_of(dtype)) % kPackBytes == 0;
+}
+
+// Shared memory holds the cells of the prologue's reductions, the vectors, and the partial sums.
+int cell_bytes(const Matvec& m) {
+  return m.prologue.program->reductions.size() * kWarpSize * sizeof(double);
+}
+
+// Two quads read at once, so the pitch puts neighbouring vectors in other banks.
+int pitch_of(const Matvec& m) {
+  return round_up(m.columns * size_of(m.dtype), kLineBytes) + kLineBytes / 2;
+}
+
+// The block's threads share out the vectors.
+void add_shared_vectors(Launch& launch, const Matvec& m) {
+  const Problem& prologue = m.prologue;
+  const int width = launch.width =
+      std::min(widest_pack(*prologue.program, prologue.operands), kPackBytes / size_of(m.dtype));
+  const int lanes = launch.threads / std::bit_ceil<uint64_t>(m.vector_count);
+  const int64_t slots = m.columns / width;
+  launch.parts.push_back({"Prologue", prologue.program, true});
+  launch.spell("SharedVectors<", traits(m.dtype).device_type, ", Row<Prologue, kReduced, ", width,
+               ", ", int(divide_up(slots, lanes)), ", 1, 0, ");
+  launch.put_index(m.vector_count);
+  launch.put_index(slots);
+  launch.put_index(std::countr_zero(unsigned(lanes)), true);
+  launch.put_index(0, true);
+  std::vector<Access> access;
+  for (const Operand& input : prologue.inputs())
+    access.push_back(access_for(input, runs_of(prologue, input), width, true));
+  add_inputs(launch, prologue, access, 1);
+  launch.spell(", List<SharedOutput<", traits(m.dtype).device_type, ">>>>");
+  launch.put(uint32_t(cell_bytes(m)));
+  launch.put(uint32_t(pitch_of(m)));
+}
+
+void add_global_vectors(Launch& launch, const Matvec& m) {
+  const View& view = m.prologue.inputs()[0].view;
+  const bool aligned = m.columns % kFragmentWidth == 0 && has_aligned_rows(view, m.dtype);
+  launch.spell("GlobalVectors<", traits(m.dtype).device_type, aligned ? ", true>" : ", false>");
+  launch.put_bound(view.slot, view.address);
+  for (const int64_t stride : view.strides) launch.put_index(stride);
+}
+
+void put_matrices(Launch& launch, const Matvec& m) {
+  int64_t tiles = 0, outputs = 0;
+  for (size_t index = 0; index < kMostMatrices; ++index) {
+    const Matvec::Matrix& matrix = m.matrices[std::min(index, m.matrices.size() - 1)];
+    launch.put_bound(matrix.weights.slot, matrix.weights.address);
+    matrix.bias ? launch.put_bound(matrix.bias->slot, matrix.bias->address)
+                : launch.put(uint64_t(0));
+    for (const int64_t field :
+         {matrix.weights.strides[0], matrix.weights.strides[1],
+          matrix.bias ? matrix.bias->strides[0] : 0, matrix.rows, tiles, outputs}) {
+      launch.put_index(field);
+    }
+    if (m.paired || index >= m.matrices.size()) continue;
+    tiles += divide_up(matrix.rows, kTileRows);
+    outputs += matrix.rows;
+  }
+}
+
+}  // namespace
+
+bool suits_prologue(const Program& prologue, int64_t vectors, int64_t columns) {
+  return vectors <= knob(5, 2) && columns % kFragmentWidth == 0 &&
+         prologue.reductions.size() <= 4 &&
+         vectors * columns * size_of(prologue.outputs[0].dtype) <= kMostPrologueBytes;
+}
+
+void lift(Matvec& m, Bindings& bindings) {
+  bindings.add_to_key({static_cast<int>(m.dtype), m.paired, std::ssize(m.matrices)});
+  for (Matvec::Matrix& matrix : m.matrices) {
+    bindings.add_to_key({matrix.rows, matrix.bias.has_value()});
+    bindings.lift(matrix.weights);
+    if (matrix.bias) bindings.lift(*matrix.bias);
+  }
+  lift(m.prologue, bindings);
+  lift(m.epilogue, bindings);
+  knobs_to_key(bindings);
+}
+
+void plan(Matvec& m, const Target& target, std::vector<Launch>& launches) {
+  bool aligned = m.columns % kFragmentWidth == 0;
+  bool wide_index = needs_wide_index(m.prologue) || needs_wide_index(m.epilogue);
+  int64_t tiles = 0;
+  for (const Matvec::Matrix& matrix : m.matrices) {
+    const Dims& strides = matrix.weights.strides;
+    aligned = aligned && has_aligned_rows(matrix.weights, m.dtype);
+    wide_index = wide_index ||
+                 m.columns * strides[0] + matrix.rows * strides[1] > kLargestNarrowIndex ||
+                 (matrix.bias && matrix.rows * matrix.bias->strides[0] > kLargestNarrowIndex);
+    tiles += divide_up(matrix.rows, kTileRows);
+  }
+  if (m.paired) tiles = divide_up(m.matrices[0].rows, kTileRows / 2);
+  Launch launch("matvec", *m.epilogue.program, wide_index);
+  launch.parts[0].name = "Epilogue";
+  const int vectors = std::bit_ceil<uint64_t>(m.vector_count);
+  const int warps = knob(0, 8);
+  const int most_unroll = knob(1, vectors > 8 ? 4 : 8) * 2 / size_of(m.dtype) / (aligned ? 1 : 2);
+  const int64_t steps = divide_up(m.columns, warps * kStepColumns);
+  const int unroll = divide_up(steps, divide_up(steps, std::max(most_unroll, 1)));
+  launch.threads = warps * kWarpSize;
+  launch.resident_blocks = knob(2, 2);
+  launch.blocks = std::min(tiles, target.multiprocessors * knob(6, 1));
+  if (knob(7, 0)) launch.blocks = divide_up(tiles, divide_up(tiles, launch.blocks));
+  launch.accumulates = true;
+
+  const bool is_computed = !m.prologue.program->only_copies();
+  const int first_partial = is_computed ? cell_bytes(m) + m.vector_count * pitch_of(m) : 0;
+  launch.shared_bytes = first_partial + 2 * warps * vectors * kTileRows * sizeof(float);
+
+  launch.spell("Matvec<Epilogue, ", traits(m.dtype).device_type, m.paired ? ", true" : ", false",
+               aligned ? ", true" : ", false",
+               m.columns % (warps * unroll * kStepColumns) == 0 ? ", true, " : ", false, ", vectors,
+               ", ", unroll, ", ", int(knob(3, 2)), ", ", int(knob(4, 0)), ", ");
+  launch.put_index(m.columns);
+  launch.put_index(tiles);
+  for (const int64_t field : {m.vector_count, launch.blocks, int64_t(first_partial)})
+    launch.put_index(field, true);
+  launch.align(8);
+  const int products = 1 + m.paired;
+  launch.spell_list(m.epilogue.inputs().size() - products, [&](int operand) {
+    add_input(launch, m.epilogue, products + operand, Access::kAligned, 1);
+  });
+  launch.spell(", ");
+  add_output(launch, m.epilogue, 0, Access::kAligned, 1);
+  launch.spell(", ");
+  put_matrices(launch, m);
+  is_computed ? add_shared_vectors(launch, m) : add_global_vectors(launch, m);
+  launch.spell(">");
+  launch.width = aligned ? kPackBytes / size_of(m.dtype) : 1;
+  launch.pack_bytes = launch.width * size_of(m.dtype);
+  add_launch(std::move(launch), launches);
+}
+
+}  // namespace singe

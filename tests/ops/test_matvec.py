@@ -1,0 +1,139 @@
+"""The kernels of a decoding step, beside the same steps in float64."""
+
+import functools
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+import singe_ops
+from singe_ops._ops.matvec import Norm, project, rope_append
+from tests.support.backends import backend_param, on
+from tests.support.guard import assert_guard_intact, guarded
+from tests.table.attention import rope
+
+ACTIVATIONS = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": functools.partial(F.gelu, approximate="tanh"),
+}
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+
+
+def normed(x, norm):
+    if norm is None:
+        return x.double()
+    return F.rms_norm(x.double(), x.shape[-1:], norm.weight.double() + norm.offset, norm.eps)
+
+
+def reference(x, weights, biases, norm=None, gate=None, residual=None, dtype=None):
+    x = normed(x, norm)
+    products = [
+        x @ w.double().T + (0 if b is None else b) for w, b in zip(weights, biases, strict=True)
+    ]
+    result = ACTIVATIONS[gate](products[0]) * products[1] if gate else torch.cat(products, 1)
+    return result if residual is None else result + residual
+
+
+def assert_near(actual, expected, dtype):
+    tolerance = torch.finfo(dtype).eps * (3 if dtype.itemsize == 2 else 32)
+    assert_close(actual.double(), expected, rtol=tolerance, atol=tolerance * 2)
+
+
+def seeds(**counts):
+    cases = [
+        backend_param(name, seed, id=str(seed), marks=[pytest.mark.sanitize] * (seed < 16))
+        for name, count in counts.items()
+        for seed in range(count)
+    ]
+    return pytest.mark.parametrize(("backend", "seed"), cases)
+
+
+@seeds(portable=30, emulator=12, cuda=150)
+def test_random_projections(seed, backend, device):
+    draw, dtype = random.Random(seed), DTYPES[seed % 3]
+    most_rows, most_columns = (
+        (9000, 9000) if backend == "cuda" else (40, 700 if dtype.itemsize == 4 else 2500)
+    )
+    batch = draw.choice([1, 1, 1, 2, 2, 3, 8, 11, 16, 17])
+    columns = draw.choice([8, 8, 8, 1]) * draw.randint(1, most_columns // 8)
+    gate = draw.choice([None, None, *ACTIVATIONS])
+    counts = [draw.randint(1, most_rows) for _ in range(draw.randint(1, 3))]
+    counts = counts[:1] * 2 if gate else counts
+
+    def tensor(*shape, scale=1):
+        return (torch.randn(shape, device=device) * scale).to(dtype)
+
+    weights = [tensor(rows, columns, scale=columns**-0.5) for rows in counts]
+    if draw.random() < 0.15:
+        weights[0] = weights[0].T.contiguous().T
+    x = tensor(batch, columns + 1)[:, 1:] if draw.random() < 0.2 else tensor(batch, columns)
+    biases = [draw.choice([None, tensor(rows)]) for rows in counts]
+    options = {
+        "norm": draw.choice(
+            [None, Norm(tensor(columns, scale=0.3), 1e-5, draw.choice([0.0, 1.0]))]
+        ),
+        "gate": gate,
+        "residual": draw.choice([None, tensor(batch, counts[0] if gate else sum(counts))]),
+        "dtype": draw.choice([None, torch.float32]),
+    }
+    result = project(x, weights, biases, **options)
+    assert result.dtype == (options["dtype"] or dtype)
+    assert_near(result, reference(x, weights, biases, **options), dtype)
+
+
+@pytest.mark.parametrize(("batch", "families"), [(1, "matvec"), (16, "row + matvec")])
+def test_the_norm_of_a_small_batch_is_in_the_same_launch(batch, families):
+    x, weight = (torch.empty(n, 2048, dtype=torch.bfloat16, device="meta") for n in (batch, 512))
+    step = functools.partial(project, norm=Norm(weight[0], 1e-6), gate="silu")
+    assert singe_ops.plan(step, x, [weight, weight], [None, None]).family == families
+
+
+@pytest.mark.parametrize(
+    ("weights", "biases", "message"),
+    [
+        ([torch.ones(3, 7)], [None], "a weight of shape"),
+        ([torch.ones(3, 8)], [torch.ones(4)], "a bias of shape"),
+        ([torch.ones(3, 8).half()], [None], "weights and biases of float32"),
+        ([torch.ones(3, 8)] * 4, [None] * 4, "1 to 3 weights"),
+    ],
+)
+def test_bad_weights(weights, biases, message):
+    with pytest.raises(RuntimeError, match=message):
+        project(torch.ones(2, 8), weights, biases)
+
+
+@seeds(portable=9, emulator=4, cuda=24)
+def test_random_appends(seed, device):
+    draw, dtype = random.Random(seed), DTYPES[seed % 3]
+    batch, size = draw.randint(1, 3), draw.choice([2, 30, 64, 80, 128, 256])
+    projected = torch.randn(batch, 7, 1, size, device=device).to(dtype)
+    q, k, v = projected.split([3, 2, 2], 1)
+    cos, sin = torch.randn(2, draw.choice([1, batch]), 1, size, device=device)
+    caches = [guarded((batch, 2, 5, size), dtype, device) for _ in range(2)]
+    norms = [
+        draw.choice([None, Norm(torch.randn(size, device=device).to(dtype) / 4, 1e-3, 1.0)])
+        for _ in "qk"
+    ]
+    lengths = torch.full((batch,), 1 + seed % 5, device=device)
+
+    turned = rope_append(q, k, v, cos, sin, *caches, lengths, q_norm=norms[0], k_norm=norms[1])
+    expected = rope(*(x.cpu() for x in (normed(q, norms[0]), normed(k, norms[1]), cos, sin)))
+    written = [cache[:, :, seed % 5, None] for cache in caches]
+    assert_near(turned.cpu(), expected[0], dtype)
+    assert_near(written[0].cpu(), expected[1], dtype)
+    assert torch.equal(written[1], v)
+    for token in written:
+        assert_guard_intact(token)
+
+
+@on("portable", "emulator")
+@pytest.mark.parametrize("length", [0, 6])
+def test_an_append_outside_the_cache_fails(length, device):
+    token, table = torch.ones(1, 1, 1, 4), torch.ones(1, 1, 4)
+    with pytest.raises((IndexError, RuntimeError), match="length"):
+        rope_append(
+            token, token, token, table, table, *torch.zeros(2, 1, 1, 5, 4), torch.tensor([length])
+        )
