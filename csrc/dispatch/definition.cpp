@@ -42,7 +42,9 @@ TORCH_LIBRARY_FRAGMENT(_singe, library) { library.def("lowering_of", lowering_of
 void Registry::define(Definition definition) {
   const std::string name = full_name(definition);
   const std::string schema = name + "(" + definition.parameters + ") -> " + definition.returns;
-  library_.def(schema.c_str(), {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout});
+  std::vector<at::Tag> tags = {at::Tag::pt2_compliant_tag, at::Tag::flexible_layout};
+  if (definition.is_random) tags.push_back(at::Tag::nondeterministic_seeded);
+  library_.def(schema.c_str(), std::as_const(tags));
   if (definition.lower) program_ops().emplace(name, definition);
   implement_dispatch_keys(library_, name, std::move(definition));
 }

@@ -48,6 +48,8 @@ struct Definition {
   std::function<bool(Arguments)> returns_differentiable = nullptr;
   // For an op that applies a program: the text, tensors and numbers of that.
   std::function<torch::jit::Stack(const Call&)> lower = nullptr;
+  // Whether it draws from a generator, so that compilers must neither merge nor drop its calls.
+  bool is_random = false;
 
   bool returns_destination() const { return returns == kDestination; }
   static constexpr const char* kDestination = "Tensor(a!)";

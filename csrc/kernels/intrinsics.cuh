@@ -279,4 +279,29 @@ SINGE_ROUGH(reciprocal, "rcp")
 SINGE_ROUGH(sqrt, "sqrt")
 #undef SINGE_ROUGH
 
+SINGE_FN u32 max_in_warp(u32 word) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(~0u, word);
+#else
+  for (u32 mask = 1; mask < kWarpSize; mask *= 2) word = max(word, shuffle_xor(word, mask));
+  return word;
+#endif
+}
+
+SINGE_FN u32 sum_in_warp(u32 word) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(~0u, word);
+#else
+  for (u32 mask = 1; mask < kWarpSize; mask *= 2) word += shuffle_xor(word, mask);
+  return word;
+#endif
+}
+
+// Atomically, and returns the count before.
+SINGE_FN u32 increment_shared(u32 offset) {
+  return atomicAdd(reinterpret_cast<u32*>(shared_bytes + offset), 1u);
+}
+
+SINGE_FN u32 lowest_set_bit(u32 word) { return __ffs(word) - 1; }
+
 }  // namespace singe

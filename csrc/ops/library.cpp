@@ -13,6 +13,7 @@ void define_fused(Registry&);
 void define_norms(Registry&);
 void define_rope(Registry&);
 void define_kv_append(Registry&);
+void define_sample(Registry&);
 void define_decode_attention(Registry&);
 void define_matvec(Registry&);
 void define_rope_append(Registry&);
@@ -28,6 +29,7 @@ TORCH_LIBRARY(singe, library) {
   define_norms(registry);
   define_rope(registry);
   define_kv_append(registry);
+  define_sample(registry);
   define_decode_attention(registry);
 }
 

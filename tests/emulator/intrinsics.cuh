@@ -182,4 +182,25 @@ inline f32 rough_log2(f32 x) { return __builtin_log2f(flushed(x)); }
 inline f32 rough_reciprocal(f32 x) { return flushed(1 / flushed(x)); }
 inline f32 rough_sqrt(f32 x) { return __builtin_sqrtf(flushed(x)); }
 
+inline u32 max_in_warp(u32 word) {
+  const u32* words = emulated_exchange(word, false);
+  for (u32 lane = 0; lane < kWarpSize; ++lane) word = words[lane] > word ? words[lane] : word;
+  return word;
+}
+
+inline u32 sum_in_warp(u32 word) {
+  const u32* words = emulated_exchange(word, false);
+  u32 sum = 0;
+  for (u32 lane = 0; lane < kWarpSize; ++lane) sum += words[lane];
+  return sum;
+}
+
+inline u32 increment_shared(u32 offset) {
+  const u32 before = load_shared<4>(offset).word[0];
+  store_shared<4>(offset, {before + 1});
+  return before;
+}
+
+inline u32 lowest_set_bit(u32 word) { return __builtin_ctz(word); }
+
 }  // namespace singe

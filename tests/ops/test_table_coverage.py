@@ -4,9 +4,13 @@ import singe_ops
 from tests.support.dispatch import registered_overloads
 from tests.table import OPS, each_op
 
+# Random ops, which have a test file each.
+TESTED_APART = {"singe::sample"}
+TABLED = registered_overloads() - TESTED_APART
+
 
 def test_every_registered_op_has_a_row():
-    registered = {name.removeprefix("singe::").split(".")[0] for name in registered_overloads()}
+    registered = {name.removeprefix("singe::").split(".")[0] for name in TABLED}
     assert registered == {op.name for op in OPS}
 
 
@@ -18,7 +22,7 @@ def test_every_overload_is_reached_by_a_sample():
             if op.has_out:
                 out = op.expected(sample)[0]
                 reached.add(op.dispatched(sample, out=out)[0].name())
-    assert reached == registered_overloads()
+    assert reached == TABLED
 
 
 def test_labels_are_unique():

@@ -134,6 +134,12 @@ FAMILIES = {
     "tile": ("tile", "transpose", meta(999, 777)),
     "row": ("row", "masked_softmax", meta(999, 2048), meta(2048, dtype=torch.bool), 0.5, True),
     "rotary": ("rotary", "rope", *[meta(2, 8, 999, 128)] * 2, *[meta(999, 128)] * 2),
+    "sample": ("sample", "sample", meta(4, 50257)),
+    "sample_top_k": (
+        "sample",
+        lambda logits: singe_ops.sample(logits, top_k=50),
+        meta(4, 128256, dtype=torch.bfloat16),
+    ),
     "indexed": (
         "stream",
         "kv_append",
