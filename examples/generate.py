@@ -1,20 +1,24 @@
-"""Generates text with a small chat model, and prints tokens a second before and after the patch."""
+"""Streams a small chat model's text, and prints tokens a second before and after the patch."""
 
 import argparse
 import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, TextStreamer
 
 import singe_ops
 
 
-def timed_generate(model: Any, inputs: Any, max_tokens: int) -> tuple[list[int], float]:
+def timed_generate(
+    model: Any, inputs: Any, max_tokens: int, streamer: Any
+) -> tuple[list[int], float]:
     """The new tokens, and how many came each second."""
-    model.generate(**inputs, max_new_tokens=4, do_sample=False)  # Kernels compile on first use.
+    model.generate(**inputs, max_new_tokens=4, do_sample=False)  # The first call is slower.
     start = time.perf_counter()
-    sequences = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False)
+    sequences = model.generate(
+        **inputs, max_new_tokens=max_tokens, do_sample=False, streamer=streamer
+    )
     tokens = sequences[0, inputs["input_ids"].shape[1] :].tolist()  # This waits for the GPU.
     return tokens, len(tokens) / (time.perf_counter() - start)
 
@@ -36,12 +40,12 @@ def main() -> None:
     )
     inputs = inputs.to(device)
 
-    stock_tokens, stock_rate = timed_generate(model, inputs, options.max_tokens)
-    print(singe_ops.patch(model))
-    tokens, rate = timed_generate(model, inputs, options.max_tokens)
+    streamer = TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    stock_tokens, stock_rate = timed_generate(model, inputs, options.max_tokens, streamer)
+    print(f"\n{singe_ops.patch(model)}\n")
+    tokens, rate = timed_generate(model, inputs, options.max_tokens, streamer)
 
-    print(f"\n{tokenizer.decode(tokens, skip_special_tokens=True)}\n")
-    print(f"before: {stock_rate:.1f} tokens/s on {device}")
+    print(f"\nbefore: {stock_rate:.1f} tokens/s on {device}")
     print(
         f"after:  {rate:.1f} tokens/s, {'the same' if tokens == stock_tokens else 'other'} tokens"
     )

@@ -1,4 +1,4 @@
-"""Times a Llama's decode, prefill and training steps. The exit status is 1 if singe failed."""
+"""Times a Llama's prefill and training steps. The exit status is 1 if singe failed."""
 
 import argparse
 import dataclasses
@@ -94,6 +94,6 @@ def _as_json(row: Row, result: RowResult) -> dict[str, object]:
 
 
 if __name__ == "__main__":
-    # cuDNN builds a plan for each new length, which makes a decode step five times slower.
+    # The patch keeps prefill from cuDNN, so all contenders get the same attention kernel.
     torch.backends.cuda.enable_cudnn_sdp(False)
     sys.exit(main())

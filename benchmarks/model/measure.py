@@ -14,13 +14,11 @@ from benchmarks.harness.profiling import kernels_of
 from benchmarks.harness.result import SINGE
 from benchmarks.harness.targets import Verdict, at_least
 from benchmarks.model.contenders import LIGER, STOCK, Contender
-from benchmarks.model.rows import Row, decode
+from benchmarks.model.rows import Row
 
 # Sixteen layers of bfloat16 rounding part two right answers by a few percent.
 _MAX_RELATIVE_ERROR = 0.1
-# Rounds, and steps in each. Decoding is short, and as noisy as the host.
-_DECODE_SCHEDULE = (5, 12)
-_LONG_STEP_SCHEDULE = (3, 2)
+_ROUNDS, _STEPS_IN_A_ROUND = 3, 2
 _PROFILED_KERNELS = 16
 _MAX_KERNEL_NAME = 110
 
@@ -50,13 +48,12 @@ def measure(row: Row, contenders: Mapping[str, Contender]) -> RowResult:
     """The contenders take turns, so that noise reaches all alike. One that fails drops out."""
     result = RowResult()
     _check(row, contenders, result)
-    rounds, count = _DECODE_SCHEDULE if row.kind is decode else _LONG_STEP_SCHEDULE
     samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
+    for _ in range(_ROUNDS):
         for name, contender in contenders.items():
             if name not in result.failures:
                 with _running(name, contender, result):
-                    ms, result.peak_gib[name] = _time(row, contender, count)
+                    ms, result.peak_gib[name] = _time(row, contender, _STEPS_IN_A_ROUND)
                     samples[name].append(ms)
     for name in contenders:
         if name not in result.failures:
@@ -79,13 +76,10 @@ def profile(row: Row, contender: Contender) -> str:
 
 
 def _check(row: Row, contenders: Mapping[str, Contender], result: RowResult) -> None:
-    """Compares the second step, which reads what the first one left in the cache."""
     outputs: dict[str, list[Tensor]] = {}
     for name, contender in contenders.items():
         with _running(name, contender, result):
-            steps = row.steps(contender.model)
-            next(steps)
-            outputs[name] = next(steps)
+            outputs[name] = next(row.steps(contender.model))
             if name != STOCK:
                 if STOCK not in outputs:
                     raise WrongResultError("there is no stock result to compare with")

@@ -1,7 +1,6 @@
 """The steps that are timed, and their targets."""
 
 import dataclasses
-import inspect
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,12 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
 
 Steps = Iterator[list[Tensor]]
 """Each `next` runs one step, and gives the results to compare."""
 
-_MAX_DECODE_STEPS = 64
 _TINY_DIVISOR = 64
 
 
@@ -27,7 +24,6 @@ class Row:
     length: int
     min_speedup: float
     must_beat_liger: bool = False
-    padded: bool = False
 
     def steps(self, model: Any) -> Steps:
         """The same inputs at every call."""
@@ -38,29 +34,6 @@ class Row:
 
     def tiny(self) -> "Row":
         return dataclasses.replace(self, length=self.length // _TINY_DIVISOR)
-
-
-def decode(model: Any, row: Row) -> Steps:
-    """One token for each sequence, after `row.length` random keys and values."""
-    config = model.config
-    cache = DynamicCache(config=config)
-    shape = (row.batch, config.num_key_value_heads, row.length, config.head_dim)
-    for layer in range(config.num_hidden_layers):
-        keys = torch.randn(shape, dtype=model.dtype, device=model.device)
-        cache.update(keys, torch.randn_like(keys), layer)
-    del keys
-    parameters = inspect.signature(model.forward).parameters
-    inputs: dict[str, object] = {"cache" if "cache" in parameters else "past_key_values": cache}
-
-    # Sequences are padded on the left, by up to half their length.
-    padding = torch.arange(row.batch, device=model.device) * (row.length // 2) // row.batch
-    mask = torch.arange(row.length + _MAX_DECODE_STEPS, device=model.device) >= padding[:, None]
-    for step, token in enumerate(_tokens(model, _MAX_DECODE_STEPS, row.batch, 1)):
-        if row.padded:
-            inputs["attention_mask"] = mask[:, : row.length + step + 1]
-        with torch.no_grad():
-            logits = model(token, **inputs).logits
-        yield [logits]
 
 
 def prefill(model: Any, row: Row) -> Steps:
@@ -95,8 +68,6 @@ def _tokens(model: Any, *shape: int) -> Tensor:
 
 
 ROWS = (
-    Row("sdpa.decode", "sdpa", decode, 1, 512, min_speedup=1.4),
-    Row("sdpa.decode_padded", "sdpa", decode, 16, 2048, min_speedup=1.6, padded=True),
     Row("sdpa.prefill", "sdpa", prefill, 4, 2048, min_speedup=1.4, must_beat_liger=True),
     Row("sdpa.training", "sdpa", training, 2, 2048, min_speedup=1.3, must_beat_liger=True),
     Row("eager.prefill", "eager", prefill, 4, 2048, min_speedup=2.5),

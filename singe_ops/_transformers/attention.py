@@ -14,12 +14,16 @@ from torch.nn import functional
 from transformers.integrations import sdpa_attention as stock_sdpa
 
 from singe_ops._ops.attention import rope, rope_like
+from singe_ops._ops.decoding import decode_attention
+from singe_ops._ops.matvec import rope_append
 from singe_ops._transformers.eager import eager_attention
+from singe_ops._transformers.generation.cache import GraphCache
 from singe_ops._transformers.guard import Function, Guard
 from singe_ops._transformers.known_code import is_known
 from singe_ops._transformers.norm import GemmaNorm
+from singe_ops._transformers.projection import project
 from singe_ops._transformers.replacement import Replacement
-from singe_ops._transformers.sdpa import sdpa_attention
+from singe_ops._transformers.sdpa import MAX_DECODE_WIDTH, sdpa_attention
 
 # The keywords that the stock attention functions act on. They ignore all others.
 _STOCK_ONLY_OPTIONS = ("cache", "is_causal", "position_bias", "softcap")
@@ -96,12 +100,9 @@ class Attention(Replacement):
         self, x: Tensor, tables: Any, mask: Any, cache: Any, /, **options: Any
     ) -> tuple[Tensor, Tensor | None]:
         function = self._function()
-        is_eager = is_sdpa = False
-        if _is_ordinary(x, mask, options):
-            is_eager = (
-                function is self._modeling.eager_attention_forward and self._eager_guard.holds()
-            )
-            is_sdpa = function is stock_sdpa.sdpa_attention_forward and _SDPA_GUARD.holds()
+        is_ordinary = _is_ordinary(x, mask, options)
+        is_eager = is_ordinary and self._is_stock_eager(function)
+        is_sdpa = is_ordinary and _is_stock_sdpa(function)
 
         q, k = self._queries_and_keys(x)
         v = self._heads_first(self._modules["v_proj"](x))
@@ -123,9 +124,7 @@ class Attention(Replacement):
         if is_eager and (mask is None or mask.is_floating_point()):
             result, weights = eager_attention(q, k, v, mask, self.scaling, dropout)
         elif is_sdpa and not options.get("output_attentions"):  # The stock one warns of those.
-            result = sdpa_attention(
-                q, k, v, mask, self.scaling, dropout, self.is_causal, self.layer_idx
-            )
+            result = sdpa_attention(q, k, v, mask, self.scaling, dropout, self.is_causal)
         else:
             window = self._window_option()
             result, weights = function(
@@ -133,6 +132,48 @@ class Attention(Replacement):
             )
             result = result.reshape(*x.shape[:-1], -1).contiguous()
         return self._modules["o_proj"](result), weights
+
+    def decoding_obstacle(self) -> str | None:
+        function = self._function()
+        if not (_is_stock_sdpa(function) or self._is_stock_eager(function)):
+            return "its attention function is not transformers' own sdpa or eager one"
+        if not (self.is_causal and getattr(self.config, "is_causal", True)):
+            return "it is not causal"
+        if self.training and self.attention_dropout:
+            return "its dropout is on"
+        if self.head_dim > MAX_DECODE_WIDTH:
+            return f"its heads are wider than {MAX_DECODE_WIDTH}"
+        return super().decoding_obstacle()
+
+    def decode_step(
+        self, x: Tensor, norm: Any, cache: GraphCache, residual: Tensor | None = None
+    ) -> Tensor:
+        """`residual + self(norm(x))`, for `x` of `[B, hidden]`. It adds the token to `cache`."""
+        children = self._modules
+        projections = children["q_proj"], children["k_proj"], children["v_proj"]
+        q, k, v = (
+            each.view(len(x), -1, 1, self.head_dim) for each in project(x, *projections, norm=norm)
+        )
+        keys, values = cache.layers[self.layer_idx]
+        q = rope_append(
+            q, k, v, cache.cos, cache.sin, keys, values, cache.lengths, **self._head_norms()
+        )
+        attended = decode_attention(
+            q,
+            keys,
+            values,
+            cache.mask,
+            lengths=cache.lengths,
+            scale=self.scaling,
+            window=cache.window,
+        )
+        return project(attended.flatten(1), children["o_proj"], residual=residual)[0]
+
+    def _head_norms(self) -> dict[str, Any]:
+        return {}
+
+    def _is_stock_eager(self, function: Any) -> bool:
+        return function is self._modeling.eager_attention_forward and self._eager_guard.holds()
 
     def _function(self) -> Any:
         return self._modeling.ALL_ATTENTION_FUNCTIONS.get_interface(
@@ -176,7 +217,12 @@ class Qwen2Attention(Attention):
 class Qwen3Attention(Qwen2Attention):
     """It also normalises each head of the queries and keys."""
 
+    decoded_children = ("q_norm", "k_norm")
+
     _role = "qwen3 attention"
+
+    def _head_norms(self) -> dict[str, Any]:
+        return {name: self._modules[name].as_prologue() for name in ("q_norm", "k_norm")}
 
     def _queries_and_keys(self, x: Tensor) -> tuple[Tensor, Tensor]:
         children = self._modules
@@ -199,6 +245,10 @@ class GemmaAttention(Qwen3Attention):
         if isinstance(norm, GemmaNorm) and norm.may_be_fused_away():
             return super()._normed_heads(norm, projected)
         return norm(self._heads_first(projected))
+
+
+def _is_stock_sdpa(function: Any) -> bool:
+    return function is stock_sdpa.sdpa_attention_forward and _SDPA_GUARD.holds()
 
 
 def _is_ordinary(x: Tensor, mask: object, options: dict[str, Any]) -> bool:

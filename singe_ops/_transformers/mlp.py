@@ -1,29 +1,23 @@
 """The gated MLP, with its activation and product in one kernel."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.activations import GELUActivation, GELUTanh, SiLUActivation
 
-from singe_ops._ops.attention import geglu, swiglu
 from singe_ops._transformers.guard import Function, Guard
 from singe_ops._transformers.known_code import UnrecognisedError
+from singe_ops._transformers.projection import GATES, Gate, project
 from singe_ops._transformers.replacement import Replacement, is_unobserved
 
-Gate = Callable[[Tensor, Tensor], Tensor]
-
 _SILU = Function(nn.functional, "silu")
-_GATES: dict[type, tuple[Guard, Gate]] = {
-    nn.SiLU: (Guard(Function(nn.SiLU, "forward"), _SILU), swiglu),
-    SiLUActivation: (Guard(Function(SiLUActivation, "forward", ("silu",)), _SILU), swiglu),
-    GELUTanh: (Guard(Function(GELUTanh, "forward", ("gelu",))), geglu),
-    GELUActivation: (
-        Guard(Function(GELUActivation, "forward", ("gelu",))),
-        functools.partial(geglu, approximate="none"),
-    ),
+_ACTIVATIONS: dict[type, tuple[Guard, Gate]] = {
+    nn.SiLU: (Guard(Function(nn.SiLU, "forward"), _SILU), "silu"),
+    SiLUActivation: (Guard(Function(SiLUActivation, "forward", ("silu",)), _SILU), "silu"),
+    GELUTanh: (Guard(Function(GELUTanh, "forward", ("gelu",))), "gelu_tanh"),
+    GELUActivation: (Guard(Function(GELUActivation, "forward", ("gelu",))), "gelu"),
 }
 
 
@@ -39,7 +33,7 @@ class GatedMLP(Replacement):
     @classmethod
     def adapt(cls) -> None:
         super().adapt()
-        for guard, _ in _GATES.values():
+        for guard, _ in _ACTIVATIONS.values():
             guard.check()
 
     @classmethod
@@ -54,19 +48,31 @@ class GatedMLP(Replacement):
         gate = _gate_for(activation)
         if gate is None or not is_unobserved(activation):
             return self.stock.forward(self, x)
-        return children["down_proj"](gate(children["gate_proj"](x), children["up_proj"](x)))
+        return children["down_proj"](GATES[gate](children["gate_proj"](x), children["up_proj"](x)))
+
+    def decoding_obstacle(self) -> str | None:
+        if _gate_for(self.act_fn) is None:
+            return "no kernel matches its activation"
+        return super().decoding_obstacle()
+
+    def decode_step(self, x: Tensor, norm: Any, residual: Tensor | None = None) -> Tensor:
+        """`residual + self(norm(x))`, for `x` of `[B, hidden]`."""
+        children = self._modules
+        gate = _gate_for(self.act_fn)
+        (gated,) = project(x, children["gate_proj"], children["up_proj"], norm=norm, gate=gate)
+        return project(gated, children["down_proj"], residual=residual)[0]
 
 
 def _gate_for(activation: Any) -> Gate | None:
     kind = type(activation)
-    if kind not in _GATES:
+    if kind not in _ACTIVATIONS:
         return None
     # Each instance of a GELU holds the function that it calls.
     if kind is GELUActivation and activation.act is not torch._C._nn.gelu:
         return None
     if kind is GELUTanh and not _is_tanh_gelu(activation.act):
         return None
-    guard, gate = _GATES[kind]
+    guard, gate = _ACTIVATIONS[kind]
     return gate if guard.holds() else None
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from singe_ops._ops import attention
+from singe_ops._ops import attention, matvec
 from singe_ops._transformers.autocast import ignoring_autocast
 from singe_ops._transformers.guard import Function
 from singe_ops._transformers.known_code import UnrecognisedError
@@ -38,6 +38,9 @@ class Norm(Replacement):
         total = residual + x
         return self.fused_forward(total), total
 
+    def as_prologue(self) -> matvec.Norm:
+        return matvec.Norm(self.weight, self.variance_epsilon)
+
 
 class GemmaNorm(Replacement):
     """Its weight is stored less one, and its result always has the dtype of its input."""
@@ -67,6 +70,9 @@ class GemmaNorm(Replacement):
 
     def norm_and_sum(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         return add_rms_norm(x, residual, self.weight, self.eps, 1.0)
+
+    def as_prologue(self) -> matvec.Norm:
+        return matvec.Norm(self.weight, self.eps, 1.0)
 
 
 def add_and_norm(norm: nn.Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:

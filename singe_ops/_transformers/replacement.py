@@ -21,13 +21,49 @@ from singe_ops._transformers.known_code import UnrecognisedError
 _FORWARD_ATTRIBUTES = ("forward", "_old_forward")
 
 
-class Replacement(nn.Module):
-    """A mixin that goes before a transformers class, whose `forward` it replaces."""
+class Patched(nn.Module):
+    """A mixin that goes before a transformers class."""
+
+    stock: ClassVar[Any]
+    """The class that it was mixed with."""
+    decoded_children: ClassVar[tuple[str, ...]] = ()
+    """The submodules that must be patched, because a decoding step uses them without a call."""
+
+    _modules: dict[str, Any]
+
+    @classmethod
+    def mixed_with(cls, stock: type) -> type["Patched"]:
+        """It keeps the name and module, by which transformers and accelerate know a class."""
+        return type(stock.__name__, (cls, stock), {"stock": stock, "__module__": stock.__module__})
+
+    @classmethod
+    def adapt(cls) -> None:
+        """Raises `UnrecognisedError` if no instance of `stock` can be patched."""
+
+    @classmethod
+    def check(cls, module: Any) -> None:
+        """Raises `UnrecognisedError` if this one instance cannot be patched."""
+
+    def decoding_obstacle(self) -> str | None:
+        """Why its part of a decoding step would not compute what a call does, if so."""
+        for name in self.decoded_children:
+            if not isinstance(self.get_submodule(name), Replacement):
+                return f"its {name} is not patched"
+        return None
+
+    def release(self) -> None:
+        """Frees what it keeps between calls."""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # Pickle finds classes by name, and this one has none of its own.
+        return _new_instance, type(self).__bases__, self.__getstate__()  # type: ignore[no-untyped-call]
+
+
+class Replacement(Patched):
+    """A mixin that replaces the `forward` of its class."""
 
     summary: ClassVar[str]
     """What it runs, for the report."""
-    stock: ClassVar[Any]
-    """The class that it was mixed with."""
 
     fused_forward: Callable[..., Any]
     """Computes what the stock `forward` does. `ArgumentBinder` says how it gets its arguments."""
@@ -35,7 +71,14 @@ class Replacement(nn.Module):
     _forward: ClassVar[Callable[..., Any]]
     _guard: ClassVar[Guard]
     _binder: ClassVar[ArgumentBinder]
-    _modules: dict[str, Any]
+
+    @classmethod
+    def mixed_with(cls, stock: type) -> type["Replacement"]:
+        namespace = {"stock": stock, "forward": _guarded(stock), "__module__": cls.__module__}
+        subclass: type[Replacement] = type(stock.__name__, (cls, stock), namespace)
+        subclass._forward = subclass.forward  # transformers may have wrapped it, to checkpoint it.
+        subclass._guard = Guard(*subclass.stands_in_for())
+        return subclass
 
     @classmethod
     def stands_in_for(cls) -> list[Function]:
@@ -53,10 +96,6 @@ class Replacement(nn.Module):
         cls._binder = ArgumentBinder(cls.stock.forward, cls.fused_forward)
         vars(cls._forward).clear()  # An earlier `forward` may have left a `__signature__`.
         functools.update_wrapper(cls._forward, cls.stock.forward)
-
-    @classmethod
-    def check(cls, module: Any) -> None:
-        """Raises `UnrecognisedError` if this one instance cannot be replaced."""
 
     def caveat(self) -> str | None:
         """Which part of this module runs stock code at present, and why."""
@@ -79,12 +118,13 @@ class Replacement(nn.Module):
         """Whether the module around it may compute its result without calling it."""
         return self.matches_stock() and self.has_patched_forward() and is_unobserved(self)
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # Pickle finds classes by name, and this one has none of its own.
-        return _new_instance, type(self).__bases__, self.__getstate__()  # type: ignore[no-untyped-call]
+    def decoding_obstacle(self) -> str | None:
+        if not (self.matches_stock() and self.has_patched_forward()):
+            return "something else has replaced a function that it calls"
+        return super().decoding_obstacle()
 
 
-def replace(module: nn.Module, mixin: type[Replacement]) -> None:
+def replace(module: nn.Module, mixin: type[Patched]) -> None:
     """Makes `module` run `mixin`, or raises `UnrecognisedError` and leaves it as it was."""
     own_forward = vars(module).get("_old_forward", vars(module).get("forward"))
     if own_forward is not None and not _is_class_forward(own_forward, module):
@@ -95,7 +135,8 @@ def replace(module: nn.Module, mixin: type[Replacement]) -> None:
     _change_class(module, subclass)
 
 
-def restore(module: Replacement) -> None:
+def restore(module: Patched) -> None:
+    module.release()
     _change_class(module, module.stock)
 
 
@@ -114,17 +155,12 @@ def is_unobserved(module: nn.Module) -> bool:
     )
 
 
-_subclasses: dict[type, type[Replacement]] = {}
+_subclasses: dict[type, type[Patched]] = {}
 
 
-def _subclass(mixin: type[Replacement], stock: type) -> type[Replacement]:
-    """It keeps the name, by which transformers and accelerate find layers to shard."""
+def _subclass(mixin: type[Patched], stock: type) -> type[Patched]:
     if stock not in _subclasses:
-        namespace = {"stock": stock, "forward": _guarded(stock), "__module__": mixin.__module__}
-        subclass: Any = type(stock.__name__, (mixin, stock), namespace)
-        subclass._forward = subclass.forward  # transformers may have wrapped it, to checkpoint it.
-        subclass._guard = Guard(*subclass.stands_in_for())
-        _subclasses[stock] = subclass
+        _subclasses[stock] = mixin.mixed_with(stock)
     return _subclasses[stock]
 
 
@@ -144,7 +180,7 @@ def _guarded(stock: Any) -> Callable[..., Any]:
     return forward
 
 
-def _new_instance(mixin: type[Replacement], stock: type) -> object:
+def _new_instance(mixin: type[Patched], stock: type) -> object:
     """Whoever unpickles may have another transformers, and then gets the stock class."""
     subclass = _subclass(mixin, stock)
     try:

@@ -7,17 +7,22 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class PatchReport:
-    """Both fields are keyed by module name, as in `model.named_modules()`.
+    """The fields are keyed by module name, as in `model.named_modules()`.
 
     `replaced` says what now runs in a module. `left` says why a module, or the named part of a
-    replaced one, still runs its own code.
+    replaced one, still runs its own code. `generate` says which loop a model that can generate
+    gets as it is now, and why.
     """
 
     replaced: dict[str, str]
     left: dict[str, str]
+    generate: dict[str, str]
 
     def __str__(self) -> str:
-        return "\n".join([*_section("Replaced", self.replaced), *_section("Left", self.left)])
+        lines = [*_section("Replaced", self.replaced), *_section("Left", self.left)]
+        if self.generate:
+            lines += _section("Generate", self.generate)
+        return "\n".join(lines)
 
 
 def _section(title: str, notes: Mapping[str, str]) -> Iterator[str]:

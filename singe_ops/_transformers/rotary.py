@@ -18,6 +18,7 @@ class RotaryEmbedding(Replacement):
 
     inv_freq: Tensor
     attention_scaling: float
+    rope_type: str
 
     @classmethod
     def stands_in_for(cls) -> list[Function]:
@@ -30,11 +31,25 @@ class RotaryEmbedding(Replacement):
             return self.stock.forward(self, x, position_ids)
         return _tables(x, position_ids, frequencies, self.attention_scaling)
 
+    def follows_length(self) -> bool:
+        """Whether a call may change its frequencies."""
+        return _follows_length(self.rope_type)
+
+    def frequencies_at(
+        self, positions: Tensor, steps: int, layer_type: str
+    ) -> tuple[Tensor, float]:
+        """Its frequencies and scale, as a call with `positions + steps` leaves them."""
+        if self.follows_length():
+            self(self.inv_freq, positions + steps)
+        return self.inv_freq, self.attention_scaling
+
 
 class GemmaRotaryEmbedding(Replacement):
     """It has frequencies for each type of layer."""
 
     summary = RotaryEmbedding.summary
+
+    rope_type: dict[str, str]
 
     @classmethod
     def stands_in_for(cls) -> list[Function]:
@@ -47,6 +62,21 @@ class GemmaRotaryEmbedding(Replacement):
             return self.stock.forward(self, x, position_ids, layer_type)
         scale = getattr(self, f"{layer_type}_attention_scaling")
         return _tables(x, position_ids, frequencies, scale)
+
+    def follows_length(self) -> bool:
+        return any(map(_follows_length, self.rope_type.values()))
+
+    def frequencies_at(
+        self, positions: Tensor, steps: int, layer_type: str
+    ) -> tuple[Tensor, float]:
+        name = f"{layer_type}_inv_freq"
+        if _follows_length(self.rope_type[layer_type]):
+            self(getattr(self, name), positions + steps, layer_type)
+        return getattr(self, name), getattr(self, f"{layer_type}_attention_scaling")
+
+
+def _follows_length(rope_type: str) -> bool:
+    return "dynamic" in rope_type or rope_type == "longrope"
 
 
 def _tables(

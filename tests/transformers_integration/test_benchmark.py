@@ -1,13 +1,15 @@
-"""The model benchmark, on a tiny model."""
+"""The model and generation benchmarks, on tiny models."""
 
 import json
 
 import torch
 
+from benchmarks.generate import __main__ as generate
 from benchmarks.model import contenders
 from benchmarks.model.__main__ import main
 from benchmarks.model.measure import measure
 from benchmarks.model.rows import ROWS
+from singe_ops._transformers.causal_lm import CausalLM
 
 
 def test_every_row_is_checked_and_timed(tmp_path, monkeypatch):
@@ -26,6 +28,25 @@ def test_a_wrong_contender_drops_out_alone():
     wrong, right = (contenders.with_singe(stock) for _ in range(2))
     wrong.model.model.norm.register_forward_hook(lambda module, args, output: -output)
     entrants = {"stock": contenders.Contender(stock), "liger": wrong, "singe": right}
-    result = measure(ROWS[2].tiny(), entrants)
+    result = measure(ROWS[0].tiny(), entrants)
     assert result.ms.keys() == {"stock", "singe"}
     assert "WrongResultError" in result.failures["liger"]
+
+
+def test_generation_is_checked_and_timed(tmp_path, steps):
+    path = tmp_path / "generate.json"
+    patterns = ["*.padded", "qwen*", "llama8b.2x*", "*request"]
+    options = ["--device", "cpu", "--json", str(path), "--peers", "stock"]
+    assert generate.main([*patterns, *options]) == 0
+    rows = json.loads(path.read_text())["rows"]
+    assert len(rows) == len(patterns)
+    assert all(row["ms"].keys() == {"stock", "singe"} for row in rows.values())
+    assert steps
+
+
+def test_wrong_logits_fail_the_generation_benchmark(tmp_path, steps, monkeypatch, capsys):
+    right = CausalLM.decode_step
+    monkeypatch.setattr(CausalLM, "decode_step", lambda *args: -right(*args))
+    options = ["--device", "cpu", "--json", str(tmp_path / "generate.json")]
+    assert generate.main(["llama1b.1x512", *options]) == 1
+    assert "FAILED its logits" in capsys.readouterr().out

@@ -2,11 +2,13 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
 from transformers import DynamicCache
 
+from singe_ops._transformers import sdpa
 from tests.support.backends import on
 from tests.transformers_integration.models import (
     CACHE,
@@ -154,13 +156,37 @@ def test_a_padded_decode_step_repeats_no_keys(family, attention):
     assert not {"singe::repeat_kv", "singe::copy_"} & counts.keys()
 
 
-def test_layers_share_one_conversion_of_the_mask():
+@pytest.mark.parametrize(
+    ("length", "needs_gradients"), [(1, False), (16, False), (17, False), (1, True)]
+)
+def test_only_short_queries_without_gradients_take_decode_attention(length, needs_gradients):
     _, patched = stock_and_patched()
-    inputs = batch()
-    cache = prefilled(patched, inputs["input_ids"][:, :-1])
-    last = inputs["input_ids"][:, -1:]
-    counts = ops_of(patched, last, attention_mask=inputs["attention_mask"], **{CACHE: cache})
-    assert counts["aten::masked_fill_"] == 1
+    spy = mock.patch.object(sdpa, "decode_attention", wraps=sdpa.decode_attention)
+    with spy as decode_attention, torch.set_grad_enabled(needs_gradients):
+        patched(tokens_of(length))
+    assert decode_attention.call_count == (0 if needs_gradients or length > 16 else LAYERS)
+
+
+@on("portable", "cuda")
+def test_a_short_query_with_a_mask_that_is_not_causal(device):
+    tokens = tokens_of(4).to(device)
+    mask = torch.ones(1, 1, 4, 4, dtype=torch.bool, device=device)
+    models = stock_and_patched(device=device)
+    expected, actual = (step(model, None, tokens, attention_mask=mask) for model in models)
+    assert_close(actual, expected)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_prefill_keeps_clear_of_cudnn(padded, mode):
+    stock, patched = (m.bfloat16() for m in stock_and_patched(device="cuda", head_dim=64))
+    inputs = batch("cuda", padded, length=37)
+    assert not [name for name in ops_of(patched, **inputs) if "cudnn" in name]
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+    with mode():
+        actual, expected = (model(**inputs).logits[:, 4:].float() for model in (patched, stock))
+    assert (actual - expected).norm() < 0.1 * expected.norm()
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

@@ -104,7 +104,7 @@ def test_autocast(device, family, attention):
 @each_attention
 def test_every_layer_runs_the_kernels(family, attention):
     _, patched = stock_and_patched(family, attention)
-    counts = singe_ops_of(patched, **batch())
+    counts = singe_ops_of(patched, **batch(length=17))  # too long for decode_attention
     norms_per_layer = {"qwen3": 3, "gemma3": 5}.get(family, 1)
     assert counts.pop("rms_norm") == norms_per_layer * LAYERS + 1
     if attention == "sdpa":
@@ -157,7 +157,7 @@ def test_gemma_with_a_vision_tower():
     assert_close(model(tokens, **inputs).logits, expected)
 
 
-def test_smollm2_generates_the_same_tokens():
+def test_smollm2_generates_the_same_tokens(steps):
     from huggingface_hub import snapshot_download
 
     try:
@@ -174,4 +174,5 @@ def test_smollm2_generates_the_same_tokens():
     expected = model.to(device).generate(**inputs, max_new_tokens=24, do_sample=False)
     assert singe_ops.patch(model).left == {}
     assert torch.equal(model.generate(**inputs, max_new_tokens=24, do_sample=False), expected)
+    assert steps
     assert "Paris" in tokenizer.decode(expected[0])

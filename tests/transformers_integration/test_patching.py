@@ -48,6 +48,8 @@ def test_the_report():
         "  model.rotary_emb: rotary tables in fewer calls",
         "Left:",
         "  model.layers.0.mlp: no kernel matches its activation, ReLU",
+        "Generate:",
+        "  the model: transformers' own loop, because the model is on cpu, not on CUDA",
     ]
 
 
@@ -101,7 +103,7 @@ def pickled(model):
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
-def test_a_copy_is_patched_and_independent(duplicate):
+def test_a_copy_is_patched_and_independent(duplicate, steps):
     stock, patched = stock_and_patched()
     copied, inputs = duplicate(patched), batch()
     counts = singe_ops_of(patched, **inputs)
@@ -110,6 +112,7 @@ def test_a_copy_is_patched_and_independent(duplicate):
         parameter.data.zero_()
     assert singe_ops_of(copied, **inputs) == counts
     assert_same_generation(copied, stock, inputs)
+    assert steps
 
 
 def test_pickles_name_what_earlier_releases_named():

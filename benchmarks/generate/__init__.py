@@ -1,0 +1,1 @@
+"""Decoding through `model.generate`, against the time that reading its bytes takes."""

@@ -1,0 +1,156 @@
+"""A model's step with its buffers and its graph, and the few that are kept between calls."""
+
+import contextlib
+import functools
+import threading
+import warnings
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from singe_ops._fuse import fuse
+from singe_ops._transformers.generation.cache import GraphCache
+from singe_ops._transformers.generation.graph import Graph
+from singe_ops._transformers.generation.snapshot import snapshot
+
+_MAX_KEPT = 4
+_MAX_KEPT_SHARE_OF_MEMORY = 1 / 16
+
+
+class Decoder:
+    """It serves one request at a time. It holds no reference to the model, which owns it."""
+
+    def __init__(self, model: Any, like: Tensor, has_mask: bool) -> None:
+        windows = model.layer_windows()
+        self._layer_types = [layer_type for layer_type, _ in windows]
+        self._caches = {
+            layer_type: GraphCache(window, like, has_mask)
+            for layer_type, window in dict(windows).items()
+        }
+        self._tokens = like.new_zeros(len(like), dtype=torch.long)
+        self._graph: Graph | None = None
+        self._captured_capacities: list[int] = []
+        self._is_capturable = True
+        self._keeps_frequencies = not model.model.rotary_emb.follows_length()
+
+    @property
+    def may_run_ahead(self) -> bool:
+        """Whether a step whose logits are not needed leaves no trace in the model."""
+        return self._is_capturable and self._keeps_frequencies
+
+    @property
+    def nbytes(self) -> int:
+        return sum(cache.nbytes for cache in self._caches.values())
+
+    def load(self, source: Any, mask: Tensor | None, positions: Tensor, free: bool) -> None:
+        """Starts a request from transformers' cache of its prompt."""
+        self._positions = positions[:, -1:].expand(len(self._tokens), 1).clone()
+        self._steps = 0
+        for layer_type, cache in self._caches.items():
+            indices = (i for i, each in enumerate(self._layer_types) if each == layer_type)
+            cache.load({index: source.layers[index] for index in indices}, mask, free)
+
+    def step(self, model: Any, tokens: Tensor) -> Tensor:
+        """The logits that follow `tokens`. The next step may overwrite them."""
+        self._steps += 1
+        for layer_type, cache in self._caches.items():
+            cache.add_position()
+            _feed(self._tokens, tokens, cache.lengths, cache.length)
+            rotation = model.model.rotary_emb.frequencies_at(
+                self._positions, self._steps, layer_type
+            )
+            cache.write_tables(self._positions, self._steps, *rotation)
+
+        capacities = [cache.capacity for cache in self._caches.values()]
+        if capacities != self._captured_capacities and self._is_capturable:
+            self._graph, self._captured_capacities = None, capacities
+            return self._run_and_capture(model)
+        return self._run(model) if self._graph is None else self._graph.replay()
+
+    def hand_back(self, target: Any, count: int) -> None:
+        """Appends the first `count` new tokens to the cache that `load` was given."""
+        for index, layer_type in enumerate(self._layer_types if count else ()):
+            target.update(*self._caches[layer_type].new_tokens(index, count), index)
+
+    def _run(self, model: Any) -> Tensor:
+        caches = [self._caches[layer_type] for layer_type in self._layer_types]
+        logits: Tensor = model.decode_step(self._tokens, caches)
+        return logits
+
+    def _run_and_capture(self, model: Any) -> Tensor:
+        """Running a step again only writes the same keys and values again."""
+        before = snapshot(model)
+        logits = self._run(model)
+        if snapshot(model) != before:
+            self._give_up(model, "a module changes its own attributes when it is called")
+        elif logits.is_cuda:
+            try:
+                self._graph = Graph(functools.partial(self._run, model), logits.device)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:
+                cause = str(error.__context__ or error).partition("\n")[0]
+                self._give_up(model, f"its step cannot be captured: {cause}")
+        return logits
+
+    def _give_up(self, model: Any, reason: str) -> None:
+        """This request goes on without a graph, and later ones take transformers' loop."""
+        self._is_capturable = False
+        capture_failures[model] = reason
+        warnings.warn(
+            f"singe_ops: generate goes without CUDA graphs, because {reason}", stacklevel=1
+        )
+
+
+@fuse
+def _feed(buffer: Tensor, tokens: Tensor, lengths: Tensor, length: int) -> None:
+    buffer.copy_(tokens)
+    lengths.fill_(length)
+
+
+capture_failures: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
+
+# For each model, its snapshot and the idle decoders that were made under it, oldest first.
+_kept: WeakKeyDictionary[Any, tuple[object, dict[object, Decoder]]] = WeakKeyDictionary()
+_kept_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def borrow_decoder(model: Any, source: Any, mask: Tensor | None) -> Iterator[Decoder]:
+    """A decoder that no other thread has. After an error, it is dropped."""
+    like = source.layers[0].keys.new_empty(source.layers[0].keys[:, :, :0].shape)
+    # Any batch gets a mask, so that one graph serves it with and without padding.
+    has_mask = len(like) > 1 or (mask is not None and not mask.all())
+    stream = torch.cuda.current_stream(like.device).cuda_stream if like.is_cuda else None
+    key = like.shape, like.dtype, has_mask, stream, torch.is_inference_mode_enabled()
+    state = snapshot(model)
+    with _kept_lock:
+        if model not in _kept or _kept[model][0] != state:
+            _kept[model] = state, {}
+        idle = _kept[model][1]
+        decoder = idle.pop(key, None) or Decoder(model, like, has_mask)
+
+    yield decoder
+
+    limit = _memory_of(like.device) * _MAX_KEPT_SHARE_OF_MEMORY
+    with _kept_lock:
+        if decoder.nbytes <= limit and model not in capture_failures:
+            idle[key] = decoder
+        while len(idle) > _MAX_KEPT or sum(each.nbytes for each in idle.values()) > limit:
+            del idle[next(iter(idle))]
+
+
+def release(model: Any) -> None:
+    """Forgets all that is kept for `model`."""
+    with _kept_lock:
+        _kept.pop(model, None)
+        capture_failures.pop(model, None)
+
+
+def _memory_of(device: torch.device) -> float:
+    if device.type != "cuda":
+        return torch.inf
+    return float(torch.cuda.get_device_properties(device).total_memory)

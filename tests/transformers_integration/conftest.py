@@ -1,0 +1,16 @@
+import pytest
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """Lets the patch's loop run on the CPU too, and lists the batch size of each of its steps."""
+    from singe_ops._transformers.generation import decoder, obstacles
+
+    def step(self, model, tokens):
+        sizes.append(len(tokens))
+        return original(self, model, tokens)
+
+    sizes, original = [], decoder.Decoder.step
+    monkeypatch.setattr(obstacles, "DEVICE_TYPES", ("cuda", "cpu"))
+    monkeypatch.setattr(decoder.Decoder, "step", step)
+    return sizes
