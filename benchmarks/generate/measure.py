@@ -22,7 +22,7 @@ import singe_ops
 from benchmarks.generate.models import bytes_of_a_step, stock_and_patched
 from benchmarks.generate.rows import MAX_FIRST_CALL_MS, Row
 from benchmarks.harness.profiling import kernels_of
-from benchmarks.harness.result import SINGE
+from benchmarks.harness.result import SINGE, Fallible
 from benchmarks.harness.targets import Verdict, at_least, at_most
 from benchmarks.harness.timing import floor_time
 
@@ -39,13 +39,12 @@ _new_lengths = itertools.count(1)
 
 
 @dataclass
-class RowResult:
+class RowResult(Fallible):
     name: str
     ms: dict[str, float] = field(default_factory=dict)
     floor_ms: float | None = None
     relative_error: float | None = None
     verdicts: list[Verdict] = field(default_factory=list)
-    error: str | None = None
 
     @property
     def speed(self) -> float | None:
@@ -54,13 +53,11 @@ class RowResult:
 
 def measure(row: Row, device: str, peers: Sequence[str]) -> RowResult:
     result = RowResult(row.name)
-    try:
+    with result.recording_errors():
         if row.timed == "first call":
             _measure_first_calls(row, device, result)
         else:
             _measure_later_calls(row, device, peers, result)
-    except Exception as error:
-        result.error = f"{type(error).__name__}: {error}"
     return result
 
 
