@@ -94,7 +94,7 @@ def _measure_later_calls(row: Row, device: str, peers: Sequence[str], result: Ro
     (loop,) = singe_ops.patch(patched).generate.values()
     if not result.relative_error <= _MAX_RELATIVE_ERROR:
         result.error = f"its logits differ from stock's by {result.relative_error:.2g}"
-    elif "because" in loop:
+    elif device == "cuda" and "because" in loop:
         result.error = f"it took {loop}"
     for peer in peers:
         with _without_cudnn():
