@@ -12,7 +12,6 @@ from singe_ops._ops.decoding import *  # noqa: F403
 from singe_ops._ops.elementwise import *  # noqa: F403
 from singe_ops._ops.movement import *  # noqa: F403
 from singe_ops._ops.reductions import *  # noqa: F403
-from singe_ops._ops.sampling import *  # noqa: F403
 from singe_ops._plan import Launch as Launch
 from singe_ops._plan import Plan as Plan
 from singe_ops._plan import plan as plan
@@ -28,4 +27,3 @@ if not _typing.TYPE_CHECKING:
     __all__ += _ops.elementwise.__all__
     __all__ += _ops.movement.__all__
     __all__ += _ops.reductions.__all__
-    __all__ += _ops.sampling.__all__

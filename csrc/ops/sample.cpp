@@ -99,11 +99,7 @@ void sample(Call& call) {
       call.result(dense_shape({logits.sym_size(0)}), at::kLong, logits.device(), {{&logits}});
   solve_or_decompose(
       logits.device(), [&](Backend& backend) { solve(backend, sample, drawn); },
-      [&] {
-        // A compiler gets the op back, since it would sort, and draw noise of its own.
-        drawn.copy_(is_traced() ? call_op("sample", call.arguments.vec())[0]
-                                : sample_portably(sample));
-      });
+      [&] { drawn.copy_(sample_portably(sample)); });
 }
 
 }  // namespace

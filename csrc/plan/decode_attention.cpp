@@ -89,9 +89,10 @@ void plan(const DecodeAttention& a, const Target& target, std::vector<Launch>& l
   const int64_t most_splits =
       divide_up(std::max<int64_t>(std::min(a.capacity, a.window + a.tokens), 1), least_keys);
   launch.resident_blocks = resident_warps / warps;
-  const int64_t splits =
+  int64_t splits =
       choose_splits(groups, target.multiprocessors * knob(13, launch.resident_blocks), most_splits);
 
+  if (knob(15, 0)) splits = std::min(knob(15, 0), most_splits);
   launch.threads = warps * kWarpSize;
   launch.blocks = groups * splits;
   launch.shared_bytes = warps * warp_bytes;

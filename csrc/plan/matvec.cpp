@@ -113,12 +113,12 @@ void plan(Matvec& m, const Target& target, std::vector<Launch>& launches) {
   launch.parts[0].name = "Epilogue";
   const int vectors = std::bit_ceil<uint64_t>(m.vector_count);
   const int warps = knob(0, 8);
-  const int most_unroll = knob(1, vectors > 8 ? 4 : 8) * 2 / size_of(m.dtype) / (aligned ? 1 : 2);
+  const int most_unroll = knob(1, vectors > 4 ? 4 : 8) * 2 / size_of(m.dtype) / (aligned ? 1 : 2);
   const int64_t steps = divide_up(m.columns, warps * kStepColumns);
   const int unroll = divide_up(steps, divide_up(steps, std::max(most_unroll, 1)));
   launch.threads = warps * kWarpSize;
   launch.resident_blocks = knob(2, 2);
-  launch.blocks = std::min(tiles, target.multiprocessors * knob(6, 1));
+  launch.blocks = std::min(tiles, target.multiprocessors * knob(6, 2));
   if (knob(7, 0)) launch.blocks = divide_up(tiles, divide_up(tiles, launch.blocks));
   launch.accumulates = true;
 

@@ -1,10 +1,10 @@
-"""Attention over a cache, for inference."""
+"""The ops of decoding, which are for inference only."""
 
-from torch import Tensor
+from torch import Generator, Tensor
 
 from singe_ops._ops.overloads import call_overload, ops
 
-__all__ = ["decode_attention"]
+__all__ = ["decode_attention", "sample"]
 
 
 def decode_attention(
@@ -36,3 +36,31 @@ def decode_attention(
     }
     options = {name: value for name, value in given.items() if value is not None}
     return call_overload(ops.decode_attention, "default", out, q, k, v, mask, **options)
+
+
+def sample(
+    logits: Tensor,
+    *,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    min_p: float | None = None,
+    generator: Generator | None = None,
+) -> Tensor:
+    """One token for each row of `logits`, `[B, V]`, as int64 `[B]`, with no sort and no sync.
+
+    The filters are transformers', in the order of the arguments, and a `top_k` of 0 keeps every
+    token. From the same generator state it draws what `torch.multinomial` would. A row that is all
+    `-inf`, or holds NaN or `inf`, gives token 0.
+    """
+    return call_overload(
+        ops.sample,
+        "default",
+        None,
+        logits,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        generator=generator,
+    )

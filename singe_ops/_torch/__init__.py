@@ -1,3 +1,3 @@
 """Importing this registers the ops with autocast, DTensor, Inductor and vmap."""
 
-from singe_ops._torch import autocast, distributed, inductor, vmap  # noqa: F401
+from singe_ops._torch import autocast, distributed, inductor, random_ops, vmap  # noqa: F401

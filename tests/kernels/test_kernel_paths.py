@@ -23,7 +23,7 @@ BY_ELEMENTS = [path for path in stream.PATHS if path.label != "masked_fill"]
 
 def run_and_check(path, factor, device):
     op = path.op
-    only_moves = op in movement.OPS and path.name != "spliced_output"
+    only_moves = op in movement.OPS and path.name != "concat_output"
     sample = path.sample(factor, values.any_bits if only_moves else values.ordinary)
     expected, given = op.expected(sample), sample.to(device)
     if op.has_out:

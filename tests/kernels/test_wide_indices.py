@@ -57,7 +57,7 @@ def reflected(x):
             (1001,),
             lambda x: singe_ops.concat([x, x[:, 5:]], 1),
             lambda x: torch.cat([x, x[:, 5:]], 1),
-            id="spliced",
+            id="concatenated",
         ),
         pytest.param(
             (1001,), lambda x: singe_ops.pad(x, (1, 0), "reflect"), reflected, id="padded"

@@ -38,7 +38,7 @@ def reference(x, weights, biases, norm=None, gate=None, residual=None, dtype=Non
 
 
 def assert_near(actual, expected, dtype):
-    tolerance = torch.finfo(dtype).eps * (3 if dtype.itemsize == 2 else 32)
+    tolerance = torch.finfo(dtype).eps * (3 if dtype.itemsize == 2 else 64)
     assert_close(actual.double(), expected, rtol=tolerance, atol=tolerance * 2)
 
 

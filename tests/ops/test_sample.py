@@ -193,7 +193,6 @@ def test_inductor_keeps_every_call(device):
             assert_draws_as_eager(compiled, torch.randn(5, 40, device=device))
 
 
-@pytest.mark.xfail(torch.__version__ < "2.14", reason="torch knows only its own random ops there")
 @pytest.mark.usefixtures("fresh_compiler")
 def test_a_training_graph_does_not_merge_calls():
     @torch.compile(fullgraph=True, backend="aot_eager_decomp_partition")

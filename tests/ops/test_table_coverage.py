@@ -4,8 +4,8 @@ import singe_ops
 from tests.support.dispatch import registered_overloads
 from tests.table import OPS, each_op
 
-# Random ops, which have a test file each.
-TESTED_APART = {"singe::sample"}
+# The ops for inference have a test file each.
+TESTED_APART = {"singe::sample", "singe::decode_attention", "singe::decode_attention.out"}
 TABLED = registered_overloads() - TESTED_APART
 
 

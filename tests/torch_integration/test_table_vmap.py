@@ -7,7 +7,7 @@ import torch
 from torch.func import grad, hessian, jacfwd, jacrev, vmap
 from torch.testing import assert_close
 
-from singe_ops._ops.catalog import overload_named
+from singe_ops._ops.catalog import INFERENCE_ONLY, overload_named
 from singe_ops._program.lowering import is_program
 from singe_ops._torch.vmap.rules import RULES
 from tests.support.backends import on, share
@@ -77,7 +77,7 @@ def test_every_overload_has_a_rule():
     for name in registered_overloads():
         assert torch._C._dispatch_has_kernel_for_dispatch_key(name, "FuncTorchBatched")
         op = overload_named(name)
-        assert is_program(op) != (op._opname in RULES)
+        assert [is_program(op), op._opname in RULES, op._opname in INFERENCE_ONLY].count(True) == 1
 
 
 def check_batches(op, backend, device):

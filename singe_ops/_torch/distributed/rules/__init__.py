@@ -14,6 +14,11 @@ _RULES = attention.RULES | movement.RULES
 
 
 def rule_of(call: Call, results: Sequence[Tensor]) -> ShardingRule:
+    if call.name == "sample":
+        raise NotImplementedError(
+            "singe::sample: expected a plain tensor, since each rank would draw other tokens from "
+            "a DTensor; pass its full_tensor() or its to_local()"
+        )
     if is_program(call.op):
         return program_rule(call, results)
     return _RULES.get(call.name, _on_whole_tensors)(call, results)
