@@ -46,6 +46,7 @@ void mark_reduced_dims(Problem& problem, const Node& reduction) {
 // has, or else its own.
 const Sizes& box_of(const Program& program, const Shapes& shapes, int index) {
   const ProgramOutput& output = program.outputs[index];
+  if (output.direct.like_argument_of >= 0) return shapes.outputs[index];
   for (const int reduction : output.direct.reductions) {
     const Sizes& argument = shapes.reductions[reduction];
     const DimMask dims = program.node_of(program.reductions[reduction]).payload;

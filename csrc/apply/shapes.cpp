@@ -12,6 +12,7 @@ bool has_dim(DimMask dims, int dim, int rank) {
 }
 
 Sizes broadcast(const Application& application, const Shapes& known, const Dependencies& direct) {
+  if (direct.like_argument_of >= 0) return known.reductions[direct.like_argument_of];
   const Program& program = *application.program;
   Sizes sizes;
   for (const int input : direct.inputs) {

@@ -1,5 +1,6 @@
 #include "backend/backend.h"
 
+#include <bit>
 #include <random>
 
 #include "backend/cuda_backend.h"
@@ -11,26 +12,29 @@ namespace {
 // even with sizes that change at each step, nearly all are found here.
 class PlanCache {
  public:
-  std::vector<Step>& find(const std::vector<int64_t>& key,
+  std::vector<Step>& find(std::span<const int64_t> key,
                           c10::function_ref<void(std::vector<Launch>&)> make_plan) {
     uint64_t hash = 0;
-    for (const int64_t word : key) hash = (hash ^ word) * 0x9e3779b97f4a7c15;
-    Entry& entry = entries_[hash >> (64 - kIndexBits)];
-    if (entry.key != key) {
+    // The products do not wait for each other, as those of a chain would.
+    for (const int64_t word : key) hash = std::rotl(hash, 7) + word * kMultiplier;
+    Entry& entry = entries_[(hash ^ hash >> 32) * kMultiplier >> (64 - kIndexBits)];
+    if (!std::ranges::equal(entry.key, key)) {
       std::vector<Launch> launches;
       make_plan(launches);
-      size_t bytes = std::span(key).size_bytes();
+      size_t bytes = key.size_bytes();
       for (const Launch& launch : launches) bytes += launch.host_bytes();
       evict(entry);
       while (bytes_ > 0 && bytes_ + bytes > kMostBytes) evict(entries_[hand_++ % entries_.size()]);
-      entry = {
-          key, {std::move_iterator(launches.begin()), std::move_iterator(launches.end())}, bytes};
+      entry = {{key.begin(), key.end()},
+               {std::move_iterator(launches.begin()), std::move_iterator(launches.end())},
+               bytes};
       bytes_ += bytes;
     }
     return entry.steps;
   }
 
  private:
+  static constexpr uint64_t kMultiplier = 0x9e3779b97f4a7c15;
   static constexpr int kIndexBits = 10;
   // A usual plan takes 2 KB, and that of a concat 100 bytes for each input.
   static constexpr size_t kMostBytes = 8 << 20;
@@ -95,7 +99,7 @@ Bindings& Backend::start(const void* planner, const Target& target) {
 void Backend::run_plan(c10::function_ref<void(std::vector<Launch>&)> make_plan,
                        c10::Device device) {
   auto& [plans, bindings, parameters, tags] = scratch;
-  for (Step& step : plans.find(bindings.key, make_plan)) {
+  for (Step& step : plans.find(bindings.key(), make_plan)) {
     c10::DataPtr workspace;
     if (step.launch.workspace_bytes > 0 && !device.is_meta()) {
       const DeviceScope scope(device);

@@ -56,9 +56,6 @@ enum class Caching {
   kKeep,       // evict it last
   kOnce,       // keep it out of L1
   kConstant,   // the same, and no kernel in flight writes it, so it may be read before they end
-  kHint1,
-  kHint2,
-  kHint3,
 };
 
 // The bits of one memory access, aligned so that it compiles to one instruction.

@@ -14,14 +14,16 @@
 
 namespace singe {
 
-// A weighted sum of one channel of some values. The weights are relative to that of the peak score.
+// Weighted sums of a few channels of some values. The weights are relative to the peak score's.
 template <class Real>
 struct alignas(16) Attended {
   using Softmax = Exponentials<Real>;
+  static constexpr int kWidth = 4;
 
-  Real peak, total, sum;
+  Lanes<Real, kWidth> sums;
+  Real peak, total;
 
-  static SINGE_FN Attended nothing() { return {lowest<Real>(), 0, 0}; }
+  static SINGE_FN Attended nothing() { return {{}, lowest<Real>(), 0}; }
 
   template <int kCount>
   static SINGE_FN Attended merged(const Attended (&parts)[kCount]) {
@@ -32,23 +34,25 @@ struct alignas(16) Attended {
     for (const Attended& part : parts) {
       const Real share = Softmax::term(part.peak, Softmax::anchor(all.peak), 0);
       all.total = ::fma(share, part.total, all.total);
-      all.sum = ::fma(share, part.sum, all.sum);
+#pragma unroll
+      for (int c = 0; c < kWidth; ++c) all.sums.lane[c] = ::fma(share, part.sums[c], all.sums[c]);
     }
     return all;
   }
 };
 
-// `Score` makes a score of a dot product. Heads are padded to `kChannels`, there are at most
-// `kQueries` to a block, and a warp reads 16 keys `kUnroll` times in a round.
+// `Score` makes a score of a dot product. Heads are padded to `kChannels`, and a block has at most
+// `kQueries`.
 template <class Score, class T, class Mask, class Length, class Sink, int kChannels, int kQueries,
-          int kUnroll, bool kAligned, int kEarly>
+          bool kAligned>
 struct DecodeAttention {
   using Real = Computed<T>;
   using Softmax = Exponentials<Real>;
   using Part = Attended<Real>;
 
   static constexpr u32 kWarps = kThreads / kWarpSize;
-  static constexpr int kKeysOfWarp = 16 * kUnroll;
+  static constexpr int kKeysOfWarp = 16, kKeysOfRound = kWarps * kKeysOfWarp;
+  static constexpr u32 kPartsOfQuery = kChannels / Part::kWidth, kParts = kQueries * kPartsOfQuery;
   // A quad reads a key, and the lanes of eight quads a value.
   static constexpr int kKeyFragments = kChannels / 32, kValueFragments = kChannels / 64;
 
@@ -63,7 +67,6 @@ struct DecodeAttention {
   u32 groups;  // of blocks that share queries
   u32 heads_per_key_head;
   i32 capacity, channels, window;
-  i32 least_keys;  // that are worth a block of their own
 
   struct Block {
     u32 tile, split, head, batch;
@@ -76,6 +79,15 @@ struct DecodeAttention {
     bool exists;
   };
 
+  struct Keys {
+    Fragment<T> halves[2][kKeyFragments];
+    Mask masks[4];
+  };
+
+  struct Values {
+    Fragment<T> of_scores[4][kValueFragments];
+  };
+
   // Each quad has the softmax of one query, and each lane some channels of two queries' sums.
   struct Running {
     Real peak = lowest<Real>(), total = 0;
@@ -84,10 +96,9 @@ struct DecodeAttention {
 
   SINGE_FN void run() const {
     Block block = find_block();
-    if (kEarly > 0) release_next_kernel();
-    if (kEarly > 1) prefetch(block);
+    release_next_kernel();
+    prefetch(block);
     wait_for_previous_kernel();
-    if (kEarly == -1) release_next_kernel();
     const i64 length = lengths.data ? load(lengths.at(0, 0, 0, block.batch)) : capacity;
     const Query query = query_of(block, quad_index());
     Fragment<T> queries[kKeyFragments];
@@ -103,29 +114,22 @@ struct DecodeAttention {
     const u32 group =
         (block.batch * key_heads.divisor + block.head) * query_tiles.divisor + block.tile;
     const u64 peeked = block.active_splits > 1 ? rendezvous.peek(group) : 0;
-    Running running;
-#pragma unroll 1
-    for (i32 first = block.begin + thread_index() / kWarpSize * kKeysOfWarp; first < block.end;
-         first += kWarps * kKeysOfWarp) {
-      attend(block, query, queries, first, running);
-    }
-    share(running);
+    share(attend(block, query, queries));
     sync_block();
 
-    constexpr u32 kItems = kQueries * kChannels;
-    // The partial results follow the counters, as [group][split][item].
-    Part* partials = reinterpret_cast<Part*>(rendezvous.workspace + (groups + 3) / 4 * 4) +
-                     Index(group) * splits.divisor * kItems;
+    // The blocks' parts follow the counters, as [group][split][part].
+    Part* parts = reinterpret_cast<Part*>(rendezvous.workspace + (groups + 3) / 4 * 4) +
+                  Index(group) * splits.divisor * kParts;
 #pragma unroll 1
-    for (u32 item = thread_index(); item < kItems; item += kThreads) {
-      const Part part = merge_warps(item);
-      block.active_splits > 1 ? store_part(partials + block.split * kItems + item, part)
-                              : finish(block, item, part);
+    for (u32 index = thread_index(); index < kParts; index += kThreads) {
+      const Part part = merge_warps(index);
+      block.active_splits > 1 ? store_part(parts + block.split * kParts + index, part)
+                              : finish(block, index, part);
     }
     if (block.active_splits == 1 || !rendezvous.arrive(group, peeked, block.active_splits)) return;
 #pragma unroll 1
-    for (u32 item = thread_index(); item < kItems; item += kThreads)
-      finish(block, item, merge_blocks(partials + item, kItems, block.active_splits));
+    for (u32 index = thread_index(); index < kParts; index += kThreads)
+      finish(block, index, merge_blocks(parts + index, block.active_splits));
   }
 
  private:
@@ -138,7 +142,7 @@ struct DecodeAttention {
   SINGE_FN void share_out_keys(Block& block, i32 length) const {
     const i32 first = larger(length - i32(tokens.divisor) + 1 - window, 0);
     const u32 count = larger(length - first, 1);
-    const u32 wanted = smaller((count + least_keys - 1) / least_keys, splits.divisor);
+    const u32 wanted = smaller((count + kKeysOfRound - 1) / kKeysOfRound, splits.divisor);
     const u32 each = ((count + wanted - 1) / wanted + 15) / 16 * 16;
     block.length = length;
     block.begin = first + block.split * each;
@@ -157,9 +161,7 @@ struct DecodeAttention {
     const i64 guess = lengths.data ? peek(lengths.at(0, 0, 0, block.batch)) : capacity;
     share_out_keys(block, smaller<u64>(guess, capacity));
     const i32 key = block.begin + thread_index();
-    if (!kAligned ||
-        key >= smaller<i32>(block.end, block.begin + kWarps * kKeysOfWarp * (kEarly - 1)))
-      return;
+    if (!kAligned || key >= smaller<i32>(block.end, block.begin + kKeysOfRound)) return;
 #pragma unroll
     for (i32 channel = 0; channel < kChannels; channel += 64 / sizeof(T)) {
       if (channel >= channels) break;
@@ -182,59 +184,92 @@ struct DecodeAttention {
     return score / 2 * 8 + 2 * lane_in_quad() + score % 2;
   }
 
-  SINGE_FN void attend(const Block& block, const Query& query,
-                       const Fragment<T> (&queries)[kKeyFragments], i32 first,
-                       Running& running) const {
-    Fragment<T> keys[2 * kUnroll][kKeyFragments], values[4 * kUnroll][kValueFragments];
-    Mask masks[4 * kUnroll] = {};
+  SINGE_FN Keys read_keys(const Block& block, const Query& query, i32 first) const {
+    Keys keys = {};
 #pragma unroll
-    for (int eighth = 0; eighth < 2 * kUnroll; ++eighth) {
-      const i32 key = first + 8 * eighth + quad_index();
+    for (int half = 0; half < 2; ++half) {
+      const i32 key = first + 8 * half + quad_index();
 #pragma unroll
       for (int f = 0; f < kKeyFragments; ++f)
-        keys[eighth][f] =
+        keys.halves[half][f] =
             read(k, 4 * f + lane_in_quad(), key, block.head, block.batch, key < block.end);
     }
 #pragma unroll
-    for (int s = 0; s < 4 * kUnroll; ++s) {
+    for (int s = 0; s < 4; ++s) {
       const i32 key = first + key_of_score(s);
       if (mask.data && query.exists && key < block.end)
-        masks[s] = load(mask.at(key, query.token, query.head, block.batch));
+        keys.masks[s] = load(mask.at(key, query.token, query.head, block.batch));
+    }
+    return keys;
+  }
+
+  SINGE_FN Values read_values(const Block& block, i32 first) const {
+    Values values;
+#pragma unroll
+    for (int s = 0; s < 4; ++s) {
+      const i32 key = first + key_of_score(s);
 #pragma unroll
       for (int f = 0; f < kValueFragments; ++f)
-        values[s][f] = read(v, 8 * f + quad_index(), key, block.head, block.batch, key < block.end);
+        values.of_scores[s][f] =
+            read(v, 8 * f + quad_index(), key, block.head, block.batch, key < block.end);
     }
+    return values;
+  }
 
-    Lanes<Real, 4 * kUnroll> scores;
+  // The next keys are read as soon as these are used, and then the next values, so that some load
+  // is always in flight.
+  SINGE_FN Running attend(const Block& block, const Query& query,
+                          const Fragment<T> (&queries)[kKeyFragments]) const {
+    Running running;
+    i32 first = block.begin + thread_index() / kWarpSize * kKeysOfWarp;
+    Keys keys = read_keys(block, query, first);
+    Values values = read_values(block, first);
+#pragma unroll 1
+    for (; first < block.end; first += kKeysOfRound) {
+      const Lanes<Real, 4> scores = score(block, query, queries, keys, first);
+      keys = read_keys(block, query, first + kKeysOfRound);
+      absorb(scores, values, running);
+      values = read_values(block, first + kKeysOfRound);
+    }
+    return running;
+  }
+
+  SINGE_FN Lanes<Real, 4> score(const Block& block, const Query& query,
+                                const Fragment<T> (&queries)[kKeyFragments], const Keys& keys,
+                                i32 first) const {
+    Lanes<Real, 4> scores;
     const i32 position = block.length - tokens.divisor + query.token;
 #pragma unroll
-    for (int eighth = 0; eighth < 2 * kUnroll; ++eighth) {
+    for (int half = 0; half < 2; ++half) {
       Real dots[4] = {};
 #pragma unroll
       for (int step = 0; step < 2 * kKeyFragments; ++step)
         multiply_add<8>(dots, half_of(queries[step / 2], step % 2), {},
-                        half_of(keys[eighth][step / 2], step % 2));
+                        half_of(keys.halves[half][step / 2], step % 2));
 #pragma unroll
-      for (int s = 2 * eighth; s < 2 * eighth + 2; ++s) {
+      for (int s = 2 * half; s < 2 * half + 2; ++s) {
         const i32 key = first + key_of_score(s);
-        Score::run(dots[s % 2], scale, softcap, masks[s], scores.lane[s]);
+        Score::run(dots[s % 2], scale, softcap, keys.masks[s], scores.lane[s]);
+        // As unsigned, the distance of a later key is larger than any window.
         if (key >= block.end || u32(position - key) >= u32(window)) scores.lane[s] = lowest<Real>();
       }
     }
-    absorb(scores, values, running);
+    return scores;
   }
 
-  static SINGE_FN void absorb(Lanes<Real, 4 * kUnroll> scores,
-                              const Fragment<T> (&values)[4 * kUnroll][kValueFragments],
-                              Running& running) {
-    Real peak = op::maximum(running.peak, combine_tree<Max<Real>, 0, 4 * kUnroll>(scores));
+  static SINGE_FN void absorb(Lanes<Real, 4> scores, const Values& values, Running& running) {
+    Real peak = op::maximum(running.peak, combine_tree<Max<Real>, 0, 4>(scores));
     peak = op::maximum(peak, exchange(peak, 1));
     peak = op::maximum(peak, exchange(peak, 2));
     const Real anchor = Softmax::anchor(peak), decay = Softmax::term(running.peak, anchor, 0);
+    Lanes<T, 4> weights;
 #pragma unroll
-    for (Real& score : scores.lane) score = Softmax::term(score, anchor, 0);
+    for (int s = 0; s < 4; ++s) {
+      scores.lane[s] = Softmax::term(scores[s], anchor, 0);
+      weights.lane[s] = convert<T>(scores[s]);
+    }
     running.peak = peak;
-    running.total = ::fma(running.total, decay, combine_tree<Sum<Real>, 0, 4 * kUnroll>(scores));
+    running.total = ::fma(running.total, decay, combine_tree<Sum<Real>, 0, 4>(scores));
 
     const Real decays[2] = {from_lane(decay, 2 * lane_in_quad() * kQuadSize),
                             from_lane(decay, (2 * lane_in_quad() + 1) * kQuadSize)};
@@ -244,20 +279,15 @@ struct DecodeAttention {
 #pragma unroll
       for (int pair = 0; pair < 4; ++pair) {
         Real(&sums)[4] = running.sums[f][pair];
+        Lanes<T, 4> even, odd;
 #pragma unroll
-        for (int s = 0; s < 4; ++s) sums[s] *= decays[s % 2];
-#pragma unroll
-        for (int u = 0; u < kUnroll; ++u) {
-          Lanes<T, 4> even, odd, weights;
-#pragma unroll
-          for (int s = 0; s < 4; ++s) {
-            even.lane[s] = values[4 * u + s][f][2 * pair];
-            odd.lane[s] = values[4 * u + s][f][2 * pair + 1];
-            weights.lane[s] = convert<T>(scores[4 * u + s]);
-          }
-          multiply_add<kQueries>(sums, Pack<T, 4>::of(even), Pack<T, 4>::of(odd),
-                                 Pack<T, 4>::of(weights));
+        for (int s = 0; s < 4; ++s) {
+          sums[s] *= decays[s % 2];
+          even.lane[s] = values.of_scores[s][f][2 * pair];
+          odd.lane[s] = values.of_scores[s][f][2 * pair + 1];
         }
+        multiply_add<kQueries>(sums, Pack<T, 4>::of(even), Pack<T, 4>::of(odd),
+                               Pack<T, 4>::of(weights));
       }
     }
   }
@@ -288,13 +318,14 @@ struct DecodeAttention {
     }
   }
 
-  static SINGE_FN Part merge_warps(u32 item) {
+  static SINGE_FN Part merge_warps(u32 index) {
+    const u32 query = index / kPartsOfQuery, channel = index % kPartsOfQuery * Part::kWidth;
     Part parts[kWarps];
 #pragma unroll
     for (u32 warp = 0; warp < kWarps; ++warp) {
-      const auto softmax = read_shared<Lanes<Real, 2>>(cell(warp, item / kChannels, kChannels));
-      parts[warp] = {softmax[0], softmax[1],
-                     read_shared<Real>(cell(warp, item / kChannels, item % kChannels))};
+      const auto softmax = read_shared<Lanes<Real, 2>>(cell(warp, query, kChannels));
+      parts[warp] = {read_shared<decltype(Part::sums)>(cell(warp, query, channel)), softmax[0],
+                     softmax[1]};
     }
     return Part::merged(parts);
   }
@@ -315,7 +346,7 @@ struct DecodeAttention {
     return bit_cast<Part>(words);
   }
 
-  static SINGE_FN Part merge_blocks(const Part* partials, u32 stride, u32 count) {
+  static SINGE_FN Part merge_blocks(const Part* of_blocks, u32 count) {
     constexpr u32 kInFlight = 16;
     Part parts[1 + kInFlight] = {Part::nothing()};
 #pragma unroll 1
@@ -323,20 +354,25 @@ struct DecodeAttention {
 #pragma unroll
       for (u32 s = 0; s < kInFlight; ++s)
         parts[1 + s] =
-            first + s < count ? load_part(partials + (first + s) * stride) : Part::nothing();
+            first + s < count ? load_part(of_blocks + (first + s) * kParts) : Part::nothing();
       parts[0] = Part::merged(parts);
     }
     return parts[0];
   }
 
-  SINGE_FN void finish(const Block& block, u32 item, Part part) const {
-    const Query query = query_of(block, item / kChannels);
-    const i32 channel = item % kChannels;
-    if (!query.exists || channel >= channels) return;
+  SINGE_FN void finish(const Block& block, u32 index, Part part) const {
+    const Query query = query_of(block, index / kPartsOfQuery);
+    if (!query.exists) return;
     if (sinks.data)
-      part = Part::merged({part, {convert<Real>(load(sinks.at(0, 0, query.head, 0))), 1, 0}});
-    const Real result = part.total == 0 ? 0 : part.sum / part.total;
-    store(out.at(channel, query.token, query.head, block.batch), convert<T>(result));
+      part = Part::merged({part, {{}, convert<Real>(load(sinks.at(0, 0, query.head, 0))), 1}});
+    const Real factor = part.total == 0 ? 0 : 1 / part.total;
+#pragma unroll
+    for (int c = 0; c < Part::kWidth; ++c) {
+      const i32 channel = index % kPartsOfQuery * Part::kWidth + c;
+      if (channel < channels)
+        store(out.at(channel, query.token, query.head, block.batch),
+              convert<T>(part.sums[c] * factor));
+    }
   }
 };
 

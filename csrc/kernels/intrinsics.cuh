@@ -23,7 +23,8 @@ SINGE_FN u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 SINGE_FN u32 shuffle(u32 word, u32 lane) { return __shfl_sync(~0u, word, lane); }
 SINGE_FN u32 shuffle_xor(u32 word, u32 lane_mask) { return __shfl_xor_sync(~0u, word, lane_mask); }
 
-// A launch may begin while its predecessor drains, so no kernel touches memory before this.
+// A launch may begin while its predecessor drains, so before this a kernel reads only what is
+// constant, and writes nothing.
 SINGE_FN void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -65,25 +66,9 @@ SINGE_FN Words<kBytes> load_global(const void* from) {
   } else if constexpr (kCaching >= Caching::kOnce && kBytes == 16) {
     Words<16> words;
     u32* w = words.word;
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-    if constexpr (kCaching == Caching::kHint1)
-      asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                   : "l"(from));
-    else if constexpr (kCaching == Caching::kHint2)
-      asm volatile(
-          "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
-          : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-          : "l"(from), "l"(policy));
-    else if constexpr (kCaching == Caching::kHint3)
-      asm volatile("ld.global.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                   : "l"(from));
-    else
-      asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
-                   : "l"(from));
+    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                 : "l"(from));
     return words;
   } else if constexpr (kCaching == Caching::kKeep && kBytes >= 4) {
     Words<kBytes> words;

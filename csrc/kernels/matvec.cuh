@@ -3,6 +3,8 @@
 // A block takes a tile of 16 rows at a time, and its warps share out the columns. Their sums meet
 // in shared memory, where an epilogue finishes each element. With `kPaired`, a tile is 8 rows of
 // each of two matrices, and the epilogue gets both products, as a gated MLP needs.
+//
+// The weights must not be the result of a kernel that may still be running.
 #pragma once
 
 #include "mma.cuh"
@@ -81,13 +83,13 @@ struct alignas(8) MatvecShape {
 
 // There are at most `kVectors`. A warp reads `kUnroll` fragments of each of its rows in a round.
 template <class Epilogue, class T, bool kPaired, bool kAligned, bool kWholeRounds, int kVectors,
-          int kUnroll, int kEarly, int kHint, class Operands, class Out, class Vectors>
+          int kUnroll, class Operands, class Out, class Vectors>
 struct Matvec;
 
 template <class Epilogue, class T, bool kPaired, bool kAligned, bool kWholeRounds, int kVectors,
-          int kUnroll, int kEarly, int kHint, class... In, class Out, class Vectors>
-struct Matvec<Epilogue, T, kPaired, kAligned, kWholeRounds, kVectors, kUnroll, kEarly, kHint,
-              List<In...>, Out, Vectors>
+          int kUnroll, class... In, class Out, class Vectors>
+struct Matvec<Epilogue, T, kPaired, kAligned, kWholeRounds, kVectors, kUnroll, List<In...>, Out,
+              Vectors>
     : MatvecShape, In..., Out {
   static constexpr u32 kWarps = kThreads / kWarpSize;
   static constexpr u32 kStep = kQuadSize * kFragmentWidth;  // the columns of a warp's one load
@@ -119,12 +121,10 @@ struct Matvec<Epilogue, T, kPaired, kAligned, kWholeRounds, kVectors, kUnroll, k
   SINGE_FN void run() const {
     Index tile = block_index();
     Round round;
-    if (kEarly > 0) release_next_kernel();
-    if (kEarly == 2) load_weights(rows_of(tile, 0), round);
-    if (kEarly == 3) prefetch_weights(rows_of(tile, 0));
+    // Memory then stays busy between two kernels, which saves a tenth of a 1B model's step.
+    release_next_kernel();
+    load_weights(rows_of(tile, 0), round);
     wait_for_previous_kernel();
-    if (kEarly == -1) release_next_kernel();
-    if (kEarly != 2) load_weights(rows_of(tile, 0), round);
     if constexpr (!Vectors::kShared) load_vectors(0, round);
     source.prepare();
 
@@ -187,23 +187,14 @@ struct Matvec<Epilogue, T, kPaired, kAligned, kWholeRounds, kVectors, kUnroll, k
     return rows;
   }
 
-  SINGE_FN void prefetch_weights(const Rows& rows) const {
-#pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
-      if (columns_left(0, u) > 0 && lane_in_quad() % 2 == 0)
-        prefetch_to_l2(rows.start[0] + u * kStep), prefetch_to_l2(rows.start[1] + u * kStep);
-    }
-  }
-
   SINGE_FN void load_weights(const Rows& rows, Round& round) const {
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        (half ? round.lower : round.upper)[u] =
-            load_fragment<kAligned, Caching(int(Caching::kConstant) + kHint)>(
-                rows.start[half] + u * kStep * rows.stride[half], rows.stride[half],
-                columns_left(rows.first_column, u));
+        (half ? round.lower : round.upper)[u] = load_fragment<kAligned, Caching::kConstant>(
+            rows.start[half] + u * kStep * rows.stride[half], rows.stride[half],
+            columns_left(rows.first_column, u));
       }
     }
   }

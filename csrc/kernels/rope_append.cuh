@@ -9,7 +9,7 @@
 namespace singe {
 
 // A lane has `kPairs` channels and their partners. `Program` turns one channel.
-template <class Program, class T, class Angle, class Length, int kPairs, int kEarly>
+template <class Program, class T, class Angle, class Length, int kPairs>
 struct RopeAppend {
   enum { kQuery, kKey, kValue };
 
@@ -28,9 +28,8 @@ struct RopeAppend {
     const int kind = (head >= query_heads) + (head >= query_heads + key_heads);
     head -= kind == kQuery ? 0 : kind == kKey ? query_heads : query_heads + key_heads;
     const bool is_normed = kind != kValue && norm_weights[kind].data;
-    if (kEarly > 0) release_next_kernel();
+    release_next_kernel();
     wait_for_previous_kernel();
-    if (kEarly == -1) release_next_kernel();
     if (batch >= batch_size) return;
 
     const i64 position = kind == kQuery ? 0 : i64(load(lengths.at(0, 0, 0, batch))) - 1;

@@ -80,7 +80,8 @@ Derivative derive_slice(Arguments arguments, const TensorFlags&) {
                            [pad](const Tensor& gradient) { return pad_with_zeros(gradient, pad); });
 }
 
-// Both sides as a box of five dims; `x` stands still along the repeats.
+// Both sides as a box of five dims; `x` stands still along the repeats. L2 serves those: storing
+// one load to 8 places was 5% slower on an H100.
 Problem describe_repeat(const Tensor& x, const Tensor& out, int64_t repeats) {
   const Program& program = copy_program(x.scalar_type(), x.scalar_type());
   Problem problem = problem_over(program, {x.size(0), x.size(1), repeats, x.size(2), x.size(3)});

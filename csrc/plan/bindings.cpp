@@ -6,7 +6,8 @@ namespace singe {
 
 void Bindings::reset(const void* planner, const Target& target) {
   values.assign(kRendezvousSlot + 2, 0);
-  key.assign({std::bit_cast<int64_t>(planner), target.architecture, target.multiprocessors,
+  key_size_ = 0;
+  add_to_key({std::bit_cast<int64_t>(planner), target.architecture, target.multiprocessors,
               target.l2_bytes});
   ranges.clear();
 }
@@ -19,7 +20,8 @@ void Bindings::lift(View& view) {
   values.push_back(view.end);
   view.address &= kPhaseMask;
   add_to_key({int64_t(view.address), view.extent, view.indexed_stride});
-  for (const int64_t stride : view.strides) key.push_back(stride);
+  for (int64_t* word = extend_key(view.strides.size()); const int64_t stride : view.strides)
+    *word++ = stride;
 }
 
 int Bindings::lift(const std::array<std::byte, 16>& bits) {

@@ -11,7 +11,7 @@ namespace {
 
 using namespace algebra;
 
-constexpr int kQueriesOfTile = 8;
+constexpr int kQueriesOfTile = 8, kKeysOfWarp = 16;
 
 // From a dot product, the scale, the soft cap and an element of the mask.
 const Program& score_program(const DecodeAttention& a) {
@@ -28,20 +28,6 @@ const Program& score_program(const DecodeAttention& a) {
   }
   builder.output(score);
   return builder.finish();
-}
-
-// As many as fill the GPU once. More groups than that take whichever few fill their last wave best.
-int64_t choose_splits(int64_t groups, int64_t resident, int64_t most) {
-  if (groups * 2 <= resident) return std::min(resident / groups, most);
-  const auto cost = [&](int64_t splits) {
-    constexpr double kMergeCost = 0.04;  // of a wave, for each split
-    return divide_up(groups * splits, resident) * (1.0 / splits + kMergeCost);
-  };
-  int64_t best = 1;
-  for (int64_t splits = 2; splits <= std::min<int64_t>(most, 8); ++splits) {
-    if (cost(splits) < cost(best)) best = splits;
-  }
-  return best;
 }
 
 }  // namespace
@@ -78,21 +64,22 @@ void plan(const DecodeAttention& a, const Target& target, std::vector<Launch>& l
                          return has_aligned_heads(*view, a.dtype, kPackBytes);
                        });
 
-  // A lane holds 256 bytes of keys and values, or else the least that 16 keys take.
-  const int head_bytes = channels * size_of(a.dtype);
-  const int unroll = knob(8, head_bytes <= 128 ? 2 : 1);
+  // Wider heads take twice the registers.
+  const int resident_warps = channels * size_of(a.dtype) <= 256 && aligned ? 16 : 8;
   const int warp_bytes = tile_size * (channels + 4) * real_bytes;
-  const int resident_warps = knob(12, head_bytes <= 256 && aligned ? 16 : 8);
-  const int warps = std::bit_floor<uint64_t>(
-      std::min<int64_t>({knob(9, 8), resident_warps, kMaxSharedBytes / warp_bytes}));
-  const int64_t least_keys = warps * 16 * unroll * knob(10, 1);
-  const int64_t most_splits =
-      divide_up(std::max<int64_t>(std::min(a.capacity, a.window + a.tokens), 1), least_keys);
+  const int64_t keys = std::max<int64_t>(std::min(a.capacity, a.window + a.tokens), 1);
+  // One large block on each multiprocessor leaves the fewest to merge. Smaller ones spread a short
+  // cache further, and let more groups run at once.
+  const bool is_long = groups * keys >= target.multiprocessors * resident_warps * kKeysOfWarp;
+  const int wanted_warps =
+      knob(9, is_long && groups <= target.multiprocessors ? resident_warps : 8);
+  const int warps = std::bit_floor<uint64_t>(std::min(wanted_warps, kMaxSharedBytes / warp_bytes));
   launch.resident_blocks = resident_warps / warps;
-  int64_t splits =
-      choose_splits(groups, target.multiprocessors * knob(13, launch.resident_blocks), most_splits);
+  // A second wave of blocks would cost about 5 µs on an H100, so there are only as many as fit.
+  const int64_t splits =
+      std::clamp<int64_t>(target.multiprocessors * knob(13, launch.resident_blocks) / groups, 1,
+                          divide_up(keys, warps * kKeysOfWarp));
 
-  if (knob(15, 0)) splits = std::min(knob(15, 0), most_splits);
   launch.threads = warps * kWarpSize;
   launch.blocks = groups * splits;
   launch.shared_bytes = warps * warp_bytes;
@@ -100,14 +87,13 @@ void plan(const DecodeAttention& a, const Target& target, std::vector<Launch>& l
   launch.pack_bytes = launch.width * size_of(a.dtype);
   launch.accumulates = true;
   if (splits > 1)
-    launch.workspace_bytes =
-        round_up(groups, 4) * 8 + launch.blocks * tile_size * channels * 4 * real_bytes;
+    launch.workspace_bytes = round_up(groups, 4) * 8 + launch.blocks * tile_size * channels / 4 *
+                                                           round_up(6 * real_bytes, 16);
 
   launch.spell("DecodeAttention<Program, ");
   for (const DType dtype : {a.dtype, a.mask.dtype, a.lengths.dtype, a.sinks.dtype})
     launch.spell(traits(dtype).device_type, ", ");
-  launch.spell(channels, ", ", tile_size, ", ", unroll, aligned ? ", true, " : ", false, ",
-               int(knob(11, 2)), ">");
+  launch.spell(channels, ", ", tile_size, ", ", aligned ? "true>" : "false>");
   for (const View* view : {&a.q, &a.k, &a.v, &a.out}) put_heads(launch, *view);
   for (const OptionalHeads* optional : {&a.mask, &a.lengths, &a.sinks})
     put_heads(launch, optional->view);
@@ -116,8 +102,7 @@ void plan(const DecodeAttention& a, const Target& target, std::vector<Launch>& l
   launch.put_bound_pair(kRendezvousSlot);
   for (const int64_t divisor : {tiles, splits, a.key_heads, a.tokens})
     launch.put_divider(divisor, true);
-  for (const int64_t field :
-       {groups, heads_per_key_head, a.capacity, a.head_size, a.window, least_keys})
+  for (const int64_t field : {groups, heads_per_key_head, a.capacity, a.head_size, a.window})
     launch.put_index(field, true);
   launch.align(8);
   add_launch(std::move(launch), launches);

@@ -2,7 +2,6 @@
 
 #include <bit>
 
-#include "plan/knobs.h"
 #include "plan/operand.h"
 #include "plan/planner.h"
 
@@ -10,7 +9,11 @@ namespace singe {
 namespace {
 
 constexpr int kTileRows = 16, kFragmentWidth = 8, kStepColumns = 32;
-constexpr int kMostPrologueBytes = 32 << 10;
+// A kernel fills every multiprocessor. With half that, the next one's early blocks crowd onto some
+// of them, which was 16% slower on an H100.
+constexpr int kWarps = 8, kBlocksPerMultiprocessor = 2;
+// Every block repeats the prologue. For 4 vectors that took 9 µs longer than a launch of its own.
+constexpr int kMostPrologueVectors = 2, kMostPrologueBytes = 32 << 10;
 
 bool has_aligned_rows(const View& view, DType dtype) {
   return view.strides[0] == 1 &&
@@ -79,7 +82,7 @@ void put_matrices(Launch& launch, const Matvec& m) {
 }  // namespace
 
 bool suits_prologue(const Program& prologue, int64_t vectors, int64_t columns) {
-  return vectors <= knob(5, 2) && columns % kFragmentWidth == 0 &&
+  return vectors <= kMostPrologueVectors && columns % kFragmentWidth == 0 &&
          prologue.reductions.size() <= 4 &&
          vectors * columns * size_of(prologue.outputs[0].dtype) <= kMostPrologueBytes;
 }
@@ -93,7 +96,6 @@ void lift(Matvec& m, Bindings& bindings) {
   }
   lift(m.prologue, bindings);
   lift(m.epilogue, bindings);
-  knobs_to_key(bindings);
 }
 
 void plan(Matvec& m, const Target& target, std::vector<Launch>& launches) {
@@ -112,24 +114,23 @@ void plan(Matvec& m, const Target& target, std::vector<Launch>& launches) {
   Launch launch("matvec", *m.epilogue.program, wide_index);
   launch.parts[0].name = "Epilogue";
   const int vectors = std::bit_ceil<uint64_t>(m.vector_count);
-  const int warps = knob(0, 8);
-  const int most_unroll = knob(1, vectors > 4 ? 4 : 8) * 2 / size_of(m.dtype) / (aligned ? 1 : 2);
-  const int64_t steps = divide_up(m.columns, warps * kStepColumns);
+  // A lane keeps 256 bytes of weights in flight, or half that beside the fragments of many vectors.
+  const int most_unroll = (vectors > 4 ? 4 : 8) * 2 / size_of(m.dtype) / (aligned ? 1 : 2);
+  const int64_t steps = divide_up(m.columns, kWarps * kStepColumns);
   const int unroll = divide_up(steps, divide_up(steps, std::max(most_unroll, 1)));
-  launch.threads = warps * kWarpSize;
-  launch.resident_blocks = knob(2, 2);
-  launch.blocks = std::min(tiles, target.multiprocessors * knob(6, 2));
-  if (knob(7, 0)) launch.blocks = divide_up(tiles, divide_up(tiles, launch.blocks));
+  launch.threads = kWarps * kWarpSize;
+  launch.resident_blocks = kBlocksPerMultiprocessor;
+  launch.blocks = std::min(tiles, int64_t(target.multiprocessors) * kBlocksPerMultiprocessor);
   launch.accumulates = true;
 
   const bool is_computed = !m.prologue.program->only_copies();
   const int first_partial = is_computed ? cell_bytes(m) + m.vector_count * pitch_of(m) : 0;
-  launch.shared_bytes = first_partial + 2 * warps * vectors * kTileRows * sizeof(float);
+  launch.shared_bytes = first_partial + 2 * kWarps * vectors * kTileRows * sizeof(float);
 
   launch.spell("Matvec<Epilogue, ", traits(m.dtype).device_type, m.paired ? ", true" : ", false",
                aligned ? ", true" : ", false",
-               m.columns % (warps * unroll * kStepColumns) == 0 ? ", true, " : ", false, ", vectors,
-               ", ", unroll, ", ", int(knob(3, 2)), ", ", int(knob(4, 0)), ", ");
+               m.columns % (kWarps * unroll * kStepColumns) == 0 ? ", true, " : ", false, ",
+               vectors, ", ", unroll, ", ");
   launch.put_index(m.columns);
   launch.put_index(tiles);
   for (const int64_t field : {m.vector_count, launch.blocks, int64_t(first_partial)})

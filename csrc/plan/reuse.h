@@ -6,7 +6,8 @@
 
 namespace singe {
 
-// Asks L2 to hold on to `input`, if it is one and is small enough.
+// Asks L2 to hold on to `input`, if it is one and is small enough. That took a causal
+// `masked_fill` from 0.95 to 1.01 of memory speed on an H100.
 Access with_caching(Access access, const Problem& problem, const Operand& input,
                     const Target& target);
 

@@ -2,7 +2,6 @@
 
 #include <bit>
 
-#include "plan/knobs.h"
 #include "plan/rotary.h"
 
 namespace singe {
@@ -16,7 +15,6 @@ void lift(RopeAppend& a, Bindings& bindings) {
     bindings.lift(a.inputs[kind]), bindings.lift(a.outputs[kind]);
   for (OptionalHeads& weight : a.norm_weights) lift(weight, bindings);
   for (View* view : {&a.cos, &a.sin, &a.lengths}) bindings.lift(*view);
-  knobs_to_key(bindings);
 }
 
 void plan(const RopeAppend& a, const Target&, std::vector<Launch>& launches) {
@@ -30,7 +28,7 @@ void plan(const RopeAppend& a, const Target&, std::vector<Launch>& launches) {
   launch.spell("RopeAppend<Program, ");
   for (const DType dtype : {a.dtype, a.angle, a.length})
     launch.spell(traits(dtype).device_type, ", ");
-  launch.spell(int(divide_up(a.head_size / 2, kWarpSize)), ", ", int(knob(14, 1)), ">");
+  launch.spell(int(divide_up(a.head_size / 2, kWarpSize)), ">");
   for (const View& view : a.inputs) put_heads(launch, view);
   for (const View& view : a.outputs) put_heads(launch, view);
   for (const OptionalHeads& weight : a.norm_weights) put_heads(launch, weight.view);

@@ -49,6 +49,16 @@ Dependencies dependencies_of(const Program& program, NodeId root, bool through_r
   return found;
 }
 
+Dependencies direct_dependencies(const Program& program, NodeId root) {
+  Dependencies direct = dependencies_of(program, root, false);
+  if (direct.reductions.empty()) return direct;
+  const Dependencies& last = program.reductions[direct.reductions.back()].direct;
+  const std::span earlier = std::span(direct.reductions).first(direct.reductions.size() - 1);
+  if (last.inputs == direct.inputs && std::ranges::equal(last.reductions, earlier))
+    direct.like_argument_of = direct.reductions.back();
+  return direct;
+}
+
 Extent extent_of(const Program& program, const Node& node) {
   if (node.reduces()) return Extent::kRow;
   const bool is_tensor = node.op == Op::input && program.inputs[node.payload].kind != Kind::number;
@@ -64,11 +74,11 @@ void analyse(Program& program) {
   for (NodeId id = 0; const Node& node : program.nodes) {
     program.extents.push_back(extent_of(program, node));
     if (node.reduces())
-      program.reductions.push_back({id, dependencies_of(program, node.args[0], false)});
+      program.reductions.push_back({id, direct_dependencies(program, node.args[0])});
     ++id;
   }
   for (ProgramOutput& output : program.outputs) {
-    output.direct = dependencies_of(program, output.node, false);
+    output.direct = direct_dependencies(program, output.node);
     output.all = dependencies_of(program, output.node, true);
   }
   const auto count = [&](Op op) { return std::ranges::count(program.nodes, op, &Node::op); };

@@ -46,6 +46,7 @@ struct ProgramInput {
 // Some of a program's inputs and reductions, by their indices.
 struct Dependencies {
   std::vector<int> inputs, reductions;
+  int like_argument_of = -1;  // a reduction whose argument always has the shape that they give
 };
 
 // A value has the shape that its direct dependencies broadcast to: those that it does not reach

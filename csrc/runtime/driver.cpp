@@ -125,10 +125,7 @@ Gpu query_gpu(int ordinal) {
 
 const Gpu& gpu_at(int ordinal) {
   static auto& gpus = *new Memo<int, Gpu>;
-  thread_local const Gpu* last = nullptr;  // spares each launch the memo's locks
-  if (!last || last->ordinal != ordinal)
-    last = &gpus.get(ordinal, [&] { return query_gpu(ordinal); });
-  return *last;
+  return gpus.get(ordinal, [&] { return query_gpu(ordinal); });
 }
 
 KernelHandle load_kernel(const Gpu& gpu, const std::string& image, const std::string& name) {

@@ -43,7 +43,9 @@ Operand operand_of(const Tensor& tensor, DType dtype, int rank) {
 }
 
 Problem problem_over(const Program& program, c10::IntArrayRef sizes) {
-  Problem problem = {&program, {}, std::move(spare_operands)};
+  Problem problem;  // with braces, the compiler would clear all its unused dims
+  problem.program = &program;
+  problem.operands = std::move(spare_operands);
   for (int dim = sizes.size(); dim-- > 0;) problem.dims.push_back({sizes[dim]});
   problem.operands.reserve(program.inputs.size() + program.outputs.size());
   return problem;

@@ -10,7 +10,8 @@ from torch._C import _functorch
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.host import example_of
 from singe_ops._ops.overloads import ops
-from singe_ops._program.graph import dtype_name
+from singe_ops._program.graph import Node, Output, Program
+from singe_ops._program.text import write
 from singe_ops._unobserved import unobserved
 
 # Pairs of a slot and the first one that holds the same elements.
@@ -105,11 +106,9 @@ def _overlap(written: _View, read: _View) -> bool:
         )
         for view in (written, read)
     ]
-    lines = [f"%{n} = tensor {dtype_name(copy.dtype)}\n" for n, copy in enumerate(copies)]
+    inputs = tuple(Node("tensor", (), copy.dtype) for copy in copies)
     try:
-        ops.fused_.default(
-            f"singe-program 1 float32\n{''.join(lines)}output %0\n", copies[:1], copies, []
-        )
+        ops.fused_.default(write(Program(inputs, (Output(inputs[0]),))), copies[:1], copies, [])
     except RuntimeError as error:
         if "overlaps" not in str(error):
             raise

@@ -18,8 +18,8 @@ from singe_ops._program.graph import Program
 from singe_ops._program.text import write
 from singe_ops._unobserved import restoring
 
-_fused: Callable[..., list[Tensor]] = ops.fused.default
-_fused_in_place: Callable[..., list[Tensor]] = ops.fused_.default
+_fused: Callable[..., list[Tensor]] = ops.fused.default._op
+_fused_in_place: Callable[..., list[Tensor]] = ops.fused_.default._op
 _address_of = Tensor.data_ptr
 _any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 

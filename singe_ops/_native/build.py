@@ -115,7 +115,7 @@ def _ninja_file(sources: Path) -> str:
     root = Path(torch.__file__).parent
     overflowed = torch.tensor(1e4, device="cpu").to(torch.float8_e4m3fn).float()
     flags = [
-        *("-std=c++20", "-O2", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"),
+        *("-std=c++20", "-O2", "-fPIC", "-fno-plt", "-fvisibility=hidden", "-Wall", "-Wextra"),
         *("-I.", f"-I{sources}", "-isystem", str(root / "include")),
         f"-DSINGE_CUDA_MAJOR={(torch.version.cuda or '0').split('.')[0]}",
         # Releases of torch differ on this, and a cast must agree with the one in use.
