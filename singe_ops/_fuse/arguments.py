@@ -76,7 +76,8 @@ def layout_of(result: Any, leaves: list[Any]) -> Layout:
         return DICTS[type(result)], tuple(layout_of(pair, leaves) for pair in result.items())
     if isinstance(result, (tuple, list)):
         plain = "list" if isinstance(result, list) else "tuple"
-        kind = type(result) if hasattr(result, "_fields") else plain
+        is_named = hasattr(result, "_fields") or type(result).__module__ == "torch.return_types"
+        kind = type(result) if is_named else plain
         return kind, tuple(layout_of(item, leaves) for item in result)
     leaves.append(result)
     return None
@@ -88,7 +89,9 @@ def assemble(layout: Layout, leaves: Iterator[Any]) -> Any:
         return next(leaves)
     kind, parts = layout
     items = [next(leaves) if part is None else assemble(part, leaves) for part in parts]
-    return _CONTAINERS[kind](items) if isinstance(kind, str) else kind(*items)
+    if isinstance(kind, str):
+        return _CONTAINERS[kind](items)
+    return kind(items) if kind.__module__ == "torch.return_types" else kind(*items)
 
 
 def assembler(layout: Layout) -> Callable[[Sequence[Any]], Any]:

@@ -4,8 +4,11 @@ from typing import Any
 
 import torch
 
-from singe_ops._fuse.graph import Graph, Node
+from singe_ops._fuse.composites import COMPOSITES
+from singe_ops._fuse.errors import refuse
+from singe_ops._fuse.graph import Graph
 from singe_ops._fuse.host import is_same
+from singe_ops._fuse.nodes import Node
 from singe_ops._ops.counterparts import COUNTERPARTS, IN_THE_WIDEST, KEYS, has_rule, is_narrow
 
 # Other names in `rules` for the ops that have counterparts.
@@ -16,16 +19,31 @@ _SPELLINGS = {
     "arctan2": "atan2",
 }
 
+# The overloads of ATen whose rules the composite functions follow, if not those of their names.
+_COMPOSITE_COUNTERPARTS = {
+    **dict.fromkeys(["softmax", "softmin"], "softmax.int"),
+    "log_softmax": "log_softmax.int",
+    "normalize": "linalg_vector_norm",
+    "arcsin": "asin",
+    "arccos": "acos",
+}
+# Autocast narrows the operands of these.
+_NARROWED = ("prelu",)
+
 
 def widened(graph: Graph, name: str, operands: list[Any]) -> list[Any]:
     """The arguments that the function `name` runs on, under the present state of autocast."""
     counterpart = COUNTERPARTS.get(_SPELLINGS.get(name, name))
+    if name in COMPOSITES:
+        counterpart = _COMPOSITE_COUNTERPARTS.get(name, name)
     for device in KEYS:
         if not (
-            counterpart and torch.is_autocast_enabled(device) and has_rule(counterpart, device)
+            counterpart and torch.is_autocast_enabled(device) and _has_rule(counterpart, device)
         ):
             continue
         nodes = [x for x in operands if isinstance(x, Node)]
+        if name in _NARROWED and _lies_on(graph, nodes[0], device):
+            refuse(f"cannot fuse `{name}` under autocast; call it outside the fused function")
         narrow = [x for x in nodes if is_narrow(x.dtype) and _lies_on(graph, x, device)]
         if counterpart not in IN_THE_WIDEST or (
             narrow and any(x.dtype == torch.float32 and _lies_on(graph, x, device) for x in nodes)
@@ -35,9 +53,13 @@ def widened(graph: Graph, name: str, operands: list[Any]) -> list[Any]:
     return operands
 
 
+def _has_rule(counterpart: str, device: str) -> bool:
+    return torch._C._dispatch_has_kernel(f"aten::{counterpart}") and has_rule(counterpart, device)
+
+
 def _lies_on(graph: Graph, node: Node, device: str) -> bool:
     """The trace comes to assume the answer. A 0-d tensor on the CPU follows those beside it."""
     host = graph.host
-    slots = sorted(source.slot or 0 for source in node.sources)
+    slots = sorted(slot for _, slot in node.inputs)
     answers = (host.pin(host.apply(getattr, slot, f"is_{device}"), is_same) for slot in slots)
     return all(answers) if device == "cpu" else any(answers)

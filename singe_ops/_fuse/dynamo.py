@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from singe_ops._fuse.arguments import OPTIONS, Layout, assemble
 from singe_ops._fuse.captures import Captures
+from singe_ops._fuse.composites import COMPOSITES
 from singe_ops._fuse.host import Host
 from singe_ops._fuse.rules import RULES
 from singe_ops._fuse.symbolic import for_compile, for_export
@@ -84,7 +85,8 @@ class _RoundingHalves(TorchFunctionMode):
 def _kind_of(func: Any) -> tuple[bool, bool]:
     """Whether a function can be fused, and whether its name says that it is in place."""
     name = name_of(func)
-    return rule_name_of(name) in RULES, rule_name_of(name) != name
+    rule_name = rule_name_of(name)
+    return rule_name in RULES or rule_name in COMPOSITES, rule_name != name
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

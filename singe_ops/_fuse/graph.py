@@ -1,4 +1,4 @@
-"""The operations of a traced function, and the program that they make."""
+"""The operations of a traced function."""
 
 import dataclasses
 import functools
@@ -11,9 +11,11 @@ import torch
 from singe_ops._fuse.arguments import number_type, plain_number
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.host import Host
+from singe_ops._fuse.nodes import Node, View
 from singe_ops._fuse.numbers import Number
+from singe_ops._fuse.shapes import Shapes
+from singe_ops._fuse.steps import DETACHES
 from singe_ops._ops.counterparts import is_narrow
-from singe_ops._program import graph as programs
 from singe_ops._program.graph import Output, Program
 from singe_ops._program.text import read, write
 
@@ -29,21 +31,16 @@ _NUMBER_DTYPES = {
     complex: torch.complex128,
 }
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Node(programs.Node):
-    """A node of the program, with what tracing knows about its shape and its origin."""
-
-    arguments: tuple["Node", ...]
-    rank: int | None = None  # as the function sees it; None for a number
-    tensors: frozenset["Node"] = frozenset()  # the inputs that it is computed from
-    slot: int | None = None  # of an input
-    is_reduced: bool = False  # whether it is a reduction, or comes from one
-    squeezed: tuple[int, ...] = ()  # the reduced dims that the program keeps and `rank` omits
-
-    @property
-    def sources(self) -> frozenset["Node"]:
-        return self.tensors if self.slot is None or self.rank is None else frozenset([self])
+# Which arguments of an operation promote together, if not all do.
+_PROMOTED = {
+    "where": slice(1, 3),
+    **dict.fromkeys(["add_scaled", "sub_scaled"], slice(2)),
+    **dict.fromkeys(
+        ["masked_fill", "expand", "logical_and", "logical_or", "logical_xor"], slice(0)
+    ),
+}
+# Beside halves, these take a wider 0-d operand without rounding it.
+_PRECISE = ("add", "sub", "mul", "div", "add_scaled", "sub_scaled", "fma", "lerp")
 
 
 class Graph:
@@ -53,13 +50,20 @@ class Graph:
         self.host = host
         self.constants: set[str] = set()
         self._usual_constants = usual_constants
-        self._nodes: list[Node] = []
+        self.shapes = Shapes(host)
+        self.varying: set[Node] = set()
+        self.rounded: set[Node] = set()
+        self._count = 0
         self._numbers: dict[int, Node] = {}
-        self._varying: set[Node] = set()
-        self._rounded: set[Node] = set()
+        self._views: dict[tuple[Node, View], Node] = {}
 
     def tensor(self, slot: int, dtype: torch.dtype, rank: int) -> Node:
-        return self._add(_input(dtype, rank, slot))
+        node = _input(dtype, rank, slot)
+        return self._add(dataclasses.replace(node, inputs=frozenset([(rank, slot)])))
+
+    def iota(self, length: Any, dim: int) -> Node:
+        """The positions along `dim`, which counts from the end."""
+        return self._add(Node("iota", (), torch.int64, rank=-dim, slot=self.shapes.slot_of(length)))
 
     def node(self, operand: Any) -> Node:
         """The node of a node or a number."""
@@ -81,12 +85,31 @@ class Graph:
         return self._add(Node("constant", (), dtype, constant=value))
 
     def apply(self, operation: str, *operands: Any) -> Node:
-        return self._add(self._derive(operation, operands))
+        node = self._derive(operation, operands)
+        # A program's value has the dims that it was reduced from, and so never promotes as 0-d.
+        if any(x.rank == 0 and any(rank for rank, _ in x.inputs) for x in node.arguments):
+            return self._promoted(node)
+        return self._add(node)
+
+    def _promoted(self, node: Node) -> Node:
+        """`node` with its operands cast to the dtype that they promote to."""
+        among = node.arguments[_PROMOTED.get(node.operation, slice(None))]
+        if len({x.dtype for x in among if x.rank is not None}) < 2:
+            return self._add(node)
+        dtype = self._derive("add" if len(among) == 2 else "fma", among).dtype
+        if is_narrow(dtype) and node.operation in _PRECISE:
+            dtype = torch.float32
+        casts = {x: self.convert(x, dtype) for x in among if x.rank is not None}
+        arguments = [casts.get(x, x) for x in node.arguments]
+        return self.convert(self._add(self._derive(node.operation, arguments)), node.dtype)
 
     def cast(self, operand: Any, dtype: torch.dtype) -> Node:
         """From here on, and before, every use of `operand` sees it rounded to its own dtype."""
         node = self.node(operand)
-        self._rounded.add(node)
+        whole = node
+        while whole.operation == "view":
+            whole = whole.arguments[0]
+        self.rounded.add(whole)
         return self.convert(node, dtype)
 
     def convert(self, node: Node, dtype: torch.dtype) -> Node:
@@ -95,12 +118,43 @@ class Graph:
             return node
         return self._add(self._derive("cast", [node], dtype))
 
-    def viewed(self, node: Node, like: Node) -> Node:
-        """`node` as seen through the input `like`, whose shape differs only in leading ones."""
-        if node.rank == like.rank:
-            return node
-        copy = self._derive("cast", [self.spread(node, like, node.dtype)], node.dtype)
-        return self._add(dataclasses.replace(copy, rank=like.rank))
+    def describe(self, kind: str, *parameters: Any) -> View:
+        return View(kind, tuple(map(self.shapes.slot_of, parameters)))
+
+    def view(self, node: Node, *views: View) -> Node:
+        for view in views:
+            if (node, view) not in self._views:
+                self._views[node, view] = self._view(node, view)
+            node = self._views[node, view]
+        return node
+
+    def _view(self, node: Node, view: View) -> Node:
+        if view.kind in DETACHES and not node.is_in_memory:
+            return self.apply("detach", node)
+        rank, count = node.rank or 0, len(view.parameters)
+        match view.kind:
+            case "view":  # what is only read may as well be a copy, so its strides do not matter
+                return self.view(node, view._replace(kind="reshape"))
+            case "reshape" | "expand":
+                rank = count
+            case "unsqueeze":
+                rank += 1
+            case "select":
+                rank -= 1
+            case "squeeze":
+                rank -= count
+            case "unflatten":
+                rank += count - 2
+            case "flatten":
+                first, last = (self.host.values[slot] for slot in view.parameters)
+                rank -= last - first
+        return Node("view", (node,), node.dtype, rank=rank, view=view, inputs=node.inputs)
+
+    def step(self, view: View, operands: Sequence[Node]) -> Node:
+        """A new tensor that the host makes, with the dtype and the rank of its first operand."""
+        first, inputs = operands[0], frozenset().union(*(x.inputs for x in operands))
+        node = Node("step", tuple(operands), first.dtype, rank=first.rank, view=view, inputs=inputs)
+        return self._add(node)
 
     def spread(self, operand: Any, like: Node, dtype: torch.dtype) -> Node:
         """`operand` in `dtype`, broadcast against `like`."""
@@ -111,11 +165,10 @@ class Graph:
         self, operation: str, operands: Sequence[Node], dims: tuple[int, ...], keepdim: bool
     ) -> Node:
         node = self._derive(operation, operands)
-        squeezed = () if keepdim else dims
-        rank = (node.rank or 0) - len(squeezed)
-        return self._add(
-            dataclasses.replace(node, dims=dims, rank=rank, is_reduced=True, squeezed=squeezed)
-        )
+        node = self._add(dataclasses.replace(node, dims=dims, operands_sources=None))
+        if keepdim or not dims:
+            return node
+        return self.view(node, self.describe("squeeze", *(dim + (node.rank or 0) for dim in dims)))
 
     def order(self, order: float) -> Node:
         """The order of a norm. All that have no kernels of their own share one."""
@@ -123,44 +176,17 @@ class Graph:
             return self._add(Node("constant", (), torch.float64, constant=order))
         return self._varying_number(order, torch.float64)
 
-    def program(self, outputs: Sequence[Node]) -> tuple[Program, list[Node]]:
-        """The program that computes `outputs`, and its inputs."""
-        live = set(outputs)
-        for node in reversed(self._nodes):
-            if node in live:
-                live.update(node.arguments)
-        nodes = [node for node in self._nodes if node in live]
-        reduced = [node.arguments[0] for node in nodes if node.reduces]
-        for node in (*reduced, *(output for output in outputs if not output.is_reduced)):
-            if any((source.rank or 0) > (node.rank or 0) for source in node.sources):
-                reason = "an updated tensor overlaps another of fewer dims; clone one of them first"
-                refuse(reason, RuntimeError)
-        inputs = [node for node in nodes if node.slot is not None]
-        if (operands := len(set(inputs) - self._varying) + len(outputs)) > MAX_OPERANDS:
-            refuse(f"expected at most {MAX_OPERANDS} inputs and outputs, but got {operands}")
-        if all(node.rank is None for node in inputs):
-            refuse("expected a result to depend on a tensor, which tells the device")
-        others = [node for node in nodes if node.slot is None]
-        used = {argument for node in others for argument in node.arguments}
-        rounded = filter(_is_held_wide, used & {*self._rounded, *outputs})
-        roundings: dict[programs.Node, programs.Node] = {
-            node: programs.Node("cast", (node,), node.dtype) for node in rounded
-        }
-        results = tuple(Output(node, node.squeezed) for node in outputs)
-        program = Program((*inputs, *others), results, torch.get_default_dtype())
-        return program.replacing(roundings), inputs
-
     def _is_varying(self, constant: str) -> bool:
         """Whether a constant is new since the first trace, as a captured number that changes is.
 
         Passing it at run time spares a new kernel for each of its values.
         """
         usual = self._usual_constants
-        return usual is not None and constant not in usual and len(self._varying) < MAX_VARYING
+        return usual is not None and constant not in usual and len(self.varying) < MAX_VARYING
 
     def _varying_number(self, value: float, dtype: torch.dtype) -> Node:
         node = self._number(self.host.constant(value), dtype)
-        self._varying.add(node)
+        self.varying.add(node)
         return node
 
     def _number(self, slot: int, dtype: torch.dtype) -> Node:
@@ -172,9 +198,6 @@ class Graph:
         self, operation: str, operands: Sequence[Any], cast_to: torch.dtype | None = None
     ) -> Node:
         arguments = tuple(map(self.node, operands))
-        is_reduced = any(argument.is_reduced for argument in arguments)
-        if is_reduced and operation != "cast":
-            refuse(f"cannot fuse `{operation}` after a reduction, which must come last")
         types = tuple((node.dtype, node.rank and 1) for node in arguments)
         try:
             dtype = _result_dtype(operation, types, cast_to, torch.get_default_dtype())
@@ -185,27 +208,20 @@ class Graph:
             arguments,
             dtype,
             rank=max(argument.rank or 0 for argument in arguments),
-            tensors=frozenset().union(*(argument.sources for argument in arguments)),
-            is_reduced=is_reduced,
-            squeezed=arguments[0].squeezed,
+            operands_sources=frozenset().union(*(argument.sources for argument in arguments)),
+            inputs=frozenset().union(*(argument.inputs for argument in arguments)),
         )
 
     def _add(self, node: Node) -> Node:
-        if len(self._nodes) == MAX_NODES:
+        if self._count == MAX_NODES:
             refuse(f"expected at most {MAX_NODES} operations, inputs and constants")
-        self._nodes.append(node)
+        self._count += 1
         return node
 
 
 def _input(dtype: torch.dtype, rank: int | None, slot: int | None = None) -> Node:
     kind = "number" if rank is None else "tensor" if rank else "scalar"
     return Node(kind, (), dtype, rank=rank, slot=slot)
-
-
-def _is_held_wide(node: Node) -> bool:
-    """Whether it may be a half that is computed, and so kept in float32."""
-    is_half = is_narrow(node.dtype) or node.dtype == torch.complex32
-    return is_half and node.slot is None and node.operation != "cast"
 
 
 @functools.cache

@@ -83,6 +83,11 @@ class Host:
             self.values.append(value)
         return self._constants[id(value)]
 
+    def reserve(self) -> int:
+        """A slot for a tensor that the call makes after the host program has run."""
+        self.values.append(None)
+        return len(self.values) - 1
+
     def compute(self, function: Callable[[Any, Any], Any], first: int, second: int) -> int:
         key = (function, first, second)
         if key not in self._steps:

@@ -11,42 +11,19 @@ from typing import Any
 import torch
 
 from singe_ops._fuse.errors import refuse
-from singe_ops._fuse.graph import Graph, Node
-from singe_ops._fuse.numbers import Number, combine, pinned
-
-
-def _sources(node: Node) -> list[tuple[int, int]]:
-    """The rank and slot of each input that `node` depends on, highest rank first."""
-    return sorted(((source.rank or 0, source.slot or 0) for source in node.sources), reverse=True)
-
-
-def _size_of(tensor: torch.Tensor, dim: int) -> int:
-    return tensor.shape[dim]
-
-
-def _broadcast(a: int, b: int) -> int:
-    return b if a == 1 else a
+from singe_ops._fuse.graph import Graph
+from singe_ops._fuse.nodes import Node
+from singe_ops._fuse.numbers import pinned
 
 
 def _size(graph: Graph, a: Node, dim: Any = None) -> Any:
-    if a.is_reduced:
-        refuse("cannot fuse a use of a reduction's size")
-    sizes: list[Any] = []
-    for from_end in range(-(a.rank or 0), 0):
-        slots = [slot for rank, slot in _sources(a) if rank >= -from_end]
-        size, *others = (
-            Number(graph.host, graph.host.apply(_size_of, slot, from_end)) for slot in slots
-        )
-        for other in others:
-            size = combine(_broadcast, size, other)
-        sizes.append(size)
-    return tuple(sizes) if dim is None else sizes[pinned(dim)]
+    return graph.shapes.of(a) if dim is None else graph.shapes.of(a)[pinned(dim)]
 
 
 def device_of(graph: Graph, a: Node) -> torch.device:
-    if not a.sources:
+    if not a.inputs:
         refuse("cannot tell the device of a tensor that is made from numbers alone")
-    _, slot = _sources(a)[0]
+    _, slot = max(a.inputs)
     device: torch.device = graph.host.pin(graph.host.apply(getattr, slot, "device"))
     return device
 

@@ -5,7 +5,7 @@ One rule serves every spelling: operator, method, function and op, in place or n
 """
 
 import functools
-import operator
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,12 +13,15 @@ import torch
 
 from singe_ops._fuse.conversions import require_fit, require_integer_fit
 from singe_ops._fuse.errors import refuse
-from singe_ops._fuse.graph import Graph, Node
+from singe_ops._fuse.graph import Graph
+from singe_ops._fuse.joins import cat, stack
+from singe_ops._fuse.nodes import Node
 from singe_ops._fuse.numbers import pinned
+from singe_ops._fuse.shapes import wrapped
 from singe_ops._program.graph import dtype_name
 from singe_ops._program.operations import OPERATIONS
 
-Rule = Callable[..., Node]
+Rule = Callable[..., Any]  # gives a node, or a tuple of them
 
 # The keywords of torch and of singe's schemas, as the rules name them.
 KEYWORDS = {
@@ -31,7 +34,7 @@ KEYWORDS = {
     "p": "ord",
 }
 
-# Torch's functions of these names are views, which the operations of programs are not.
+# Torch's functions of these names are in `views`.
 _VIEWS = ("detach", "expand")
 
 _DTYPE_METHODS = {
@@ -56,6 +59,7 @@ _SYNONYMS = {
     "bitwise_or": "__or__ __ror__",
     "bitwise_right_shift": "__rshift__",
     "bitwise_xor": "__xor__ __rxor__",
+    "cat": "concat concatenate",
     "clamp": "clip",
     "clone": "materialize",
     "div": "divide true_divide",
@@ -180,6 +184,19 @@ def _masked_fill(graph: Graph, a: Node, mask: Node, value: Any) -> Node:
     return graph.apply("masked_fill", a, mask, value)
 
 
+def _nan_to_num(
+    graph: Graph, a: Node, nan: Any = None, posinf: Any = None, neginf: Any = None
+) -> Node:
+    if not a.dtype.is_floating_point:
+        return graph.apply("where", graph.apply("isnan", a), a, a)
+    a, limits = graph.cast(a, a.dtype), torch.finfo(a.dtype)
+    result = graph.apply("masked_fill", a, graph.apply("isnan", a), 0.0 if nan is None else nan)
+    for infinity, given, limit in ((math.inf, posinf, limits.max), (-math.inf, neginf, limits.min)):
+        is_infinite = graph.apply("eq", a, infinity)
+        result = graph.apply("masked_fill", result, is_infinite, limit if given is None else given)
+    return result
+
+
 def _to(graph: Graph, a: Node, *targets: Any, **options: Any) -> Node:
     """The tracer has already checked a device among the targets."""
     dtypes = [target.dtype if isinstance(target, Node) else target for target in targets]
@@ -235,11 +252,7 @@ def _reduced_dims(operation: str, dim: Any, rank: int) -> tuple[int, ...]:
     # In torch, an empty list means no dim to `all` and `any`, and every dim to the others.
     if dim is None or not (named or operation in ("all", "any")):
         return tuple(range(-rank, 0))
-    count = max(rank, 1)
-    for one in named:
-        if not -count <= one < count:
-            refuse(f"expected dim in [{-count}, {count - 1}], but got {one}", IndexError)
-    dims = {operator.index(one) % count - count for one in named}
+    dims = {wrapped(one, rank) - max(rank, 1) for one in named}
     if len(dims) < len(named):
         refuse(f"expected each dim at most once, but got {named}", RuntimeError)
     return tuple(sorted(dims)) if rank else ()
@@ -250,10 +263,31 @@ def _norm(graph: Graph, a: Node, ord: Any = 2, *args: Any, **options: Any) -> No
     return _reduce("vector_norm", (graph.order(order),), graph, a, *args, **options)
 
 
-def _extreme(name: str, graph: Graph, a: Node, b: Any = None, **options: Any) -> Node:
-    if options or not (b is None or isinstance(b, Node)):
-        refuse(f"cannot fuse `{name}` over a dim, which has two results; use a{name} or arg{name}")
-    return graph.apply(f"{name}imum", a, b) if b else _reduce(f"a{name}", (), graph, a)
+def _extreme(name: str, graph: Graph, a: Node, b: Any = None, *args: Any, **options: Any) -> Any:
+    if isinstance(b, Node):
+        return graph.apply(f"{name}imum", a, b)
+    if b is None and not options:
+        return _reduce(f"a{name}", (), graph, a)
+    return _with_index(name, graph, a, *(() if b is None else (b,)), *args, **options)
+
+
+def _with_index(name: str, graph: Graph, a: Node, dim: Any, keepdim: Any = False) -> Any:
+    """The first extreme gets the whole gradient, where `amax` shares it among ties."""
+    dims, kind = _reduced_dims(name, pinned(dim), a.rank or 0), getattr(torch.return_types, name)
+    if not dims:
+        return kind((a, graph.spread(0, a, torch.int64)))
+    length = graph.shapes.of(a)[dims[0]]
+    if not length:
+        refuse(f"expected the dim of `{name}` to have elements", IndexError)
+    a, position = graph.cast(a, a.dtype), graph.iota(length, dims[0])
+    extreme = graph.reduce(f"a{name}", [graph.apply("detach", a)], dims, True)
+    is_extreme = graph.apply("logical_or", graph.apply("eq", a, extreme), graph.apply("isnan", a))
+    index = graph.reduce("amin", [graph.apply("where", is_extreme, position, length)], dims, True)
+    if a.dtype.is_floating_point:
+        chosen = graph.apply("where", graph.apply("eq", position, index), a, 0)
+        extreme = graph.reduce("sum", [chosen], dims, True)
+    views = [] if keepdim else [graph.describe("squeeze", dims[0] + (a.rank or 0))]
+    return kind((graph.view(extreme, *views), graph.view(index, *views)))
 
 
 def _rules() -> dict[str, Rule]:
@@ -281,6 +315,7 @@ def _rules() -> dict[str, Rule]:
         "where": _where,
         "pow": _pow,
         "masked_fill": _masked_fill,
+        "nan_to_num": _nan_to_num,
         "to": _to,
         "type": _type,
         "cast": _type,
@@ -296,6 +331,8 @@ def _rules() -> dict[str, Rule]:
         "tensor": _tensor,
         "max": bind(_extreme, "max"),
         "min": bind(_extreme, "min"),
+        "stack": stack,
+        "cat": cat,
         "norm": _norm,
         "vector_norm": _norm,
         "linalg_vector_norm": _norm,

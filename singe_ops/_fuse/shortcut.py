@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from singe_ops._fuse.settings import settings
-from singe_ops._fuse.trace import Trace
+from singe_ops._fuse.steps import Step
+from singe_ops._fuse.trace import Call, Trace
 from singe_ops._ops.overloads import ops
 
 # Takes a call's positional arguments. Returns its result, or MISSED before it has done anything.
@@ -35,7 +36,7 @@ def shortcut(args):
 """
 
 _ONLY_COMPUTES = """\
-outputs = fused(program, {tensors}, {numbers})
+{statements}
     return assemble({results})"""
 
 _ANY_TRACE = """\
@@ -56,7 +57,6 @@ def write_shortcut(trace: Trace, signature: tuple[Any, ...], assumed: Hashable) 
         "Tensor": Tensor,
         "settings": settings,
         "fused": ops.fused.default._op,  # without the frame of OpOverload.__call__
-        "program": trace.text,
         "assemble": trace.assemble,
         "trace": trace,
     }
@@ -88,11 +88,19 @@ def write_shortcut(trace: Trace, signature: tuple[Any, ...], assumed: Hashable) 
         f"{_slot(target)} = {name(function)}({_slot(first)}, {_slot(second)})"
         for target, function, first, second in trace.host.steps
     ]
-    if trace.program and not trace.updated and trace.grad_mode is None:
+
+    def statement(step: Step | Call) -> str:
+        if isinstance(step, Step):
+            return f"{_slot(step.target)} = {name(step.function)}{_slots(step.operands)}"
+        targets = _slots(step.targets) if step.targets else "outputs"
+        return (
+            f"{targets} = fused({name(step.text)}, {_slots(step.tensors)}, {_slots(step.numbers)})"
+        )
+
+    if not trace.updated and trace.grad_mode is None:
+        work = filter(None, (*trace.before, trace.call, *trace.after))
         ending = _ONLY_COMPUTES.format(
-            tensors=_slots(trace.tensors),
-            numbers=_slots(trace.numbers),
-            results=_slots(trace.results),
+            statements="; ".join(map(statement, work)), results=_slots(trace.results)
         )
     else:
         ending = _ANY_TRACE.format(slots=_slots(range(leaf_count + len(trace.host.constants))))

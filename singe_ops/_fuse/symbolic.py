@@ -5,13 +5,14 @@ Both rewrites pass some numbers as 0-d tensors on the host, which a kernel takes
 
 import dataclasses
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from singe_ops._fuse.host import unary
-from singe_ops._fuse.trace import Trace
+from singe_ops._fuse.trace import Call, Trace
 from singe_ops._ops.overloads import symbolic_tensor
 from singe_ops._program.graph import Node
 from singe_ops._program.text import read
@@ -34,8 +35,12 @@ def for_compile(trace: Trace, slots: list[Any]) -> Trace:
                 return getattr(Tensor, slots[step.second].__name__)(as_tensor(step.first))
         return symbolic_tensor(slots[slot])
 
-    symbolic = [slot for slot in trace.numbers if isinstance(slots[slot], torch.SymFloat)]
-    return _with_tensors(trace, slots, {slot: as_tensor(slot) for slot in symbolic})
+    def rewrite(call: Call) -> Call:
+        symbolic = [slot for slot in call.numbers if isinstance(slots[slot], torch.SymFloat)]
+        tensors = {i: as_tensor(slot) for i, slot in enumerate(call.inputs) if slot in symbolic}
+        return _with_tensors(call, slots, tensors)
+
+    return _with_calls(trace, rewrite)
 
 
 def for_export(trace: Trace, slots: list[Any]) -> Trace:
@@ -43,39 +48,47 @@ def for_export(trace: Trace, slots: list[Any]) -> Trace:
 
     Export cannot save a list of scalars that is empty or mixed, nor load a symbolic one.
     """
-    if not trace.program:
-        return trace
-    tensors = {
-        slot: torch.scalar_tensor(slots[slot], dtype=node.dtype, device="cpu")
-        for slot, node in zip(trace.numbers, trace.program.numbers, strict=True)
-        if type(slots[slot]) is not float
-    }
-    trace = _with_tensors(trace, slots, tensors)
-    if trace.numbers or not trace.program:
-        return trace
-    unread = Node("number", (), torch.float64)
-    program = dataclasses.replace(trace.program, nodes=(*trace.program.nodes, unread))
-    slots.append(0.0)
-    return dataclasses.replace(trace, program=program, numbers=(len(slots) - 1,))
+
+    def as_tensor(node: Node, number: Any) -> Tensor:
+        if node.operation != "iota":
+            return torch.scalar_tensor(number, dtype=node.dtype, device="cpu")
+        device = max((slots[slot] for slot in trace.touched), key=lambda x: x.ndim).device
+        return torch.arange(number, device=device).view(-1, *[1] * (-node.dims[0] - 1))
+
+    def rewrite(call: Call) -> Call:
+        inputs = enumerate(zip(call.program.nodes, call.inputs, strict=False))
+        tensors = {
+            index: as_tensor(node, slots[slot])
+            for index, (node, slot) in inputs
+            if node.takes_number and type(slots[slot]) is not float
+        }
+        call = _with_tensors(call, slots, tensors)
+        if call.numbers:
+            return call
+        nodes, count = call.program.nodes, len(call.inputs)
+        nodes = (*nodes[:count], Node("number", (), torch.float64), *nodes[count:])
+        slots.append(0.0)
+        program = dataclasses.replace(call.program, nodes=nodes)
+        return Call(program, (*call.inputs, len(slots) - 1), call.targets)
+
+    return _with_calls(trace, rewrite)
 
 
-def _with_tensors(trace: Trace, slots: list[Any], tensors: dict[int, Tensor]) -> Trace:
-    """A trace that reads `tensors`, appended to `slots`, for the numbers that are their keys."""
+def _with_calls(trace: Trace, rewrite: Callable[[Call], Call]) -> Trace:
+    before = tuple(rewrite(step) if isinstance(step, Call) else step for step in trace.before)
+    return dataclasses.replace(trace, before=before, call=trace.call and rewrite(trace.call))
+
+
+def _with_tensors(call: Call, slots: list[Any], tensors: dict[int, Tensor]) -> Call:
+    """A call that reads `tensors`, appended to `slots`, for the inputs that their keys count to."""
     if not tensors:
-        return trace
+        return call
     # Once every conversion is explicit, the kind of an input no longer affects any dtype.
-    explicit = read(trace.text)
-    scalars, tensor_slots = {}, []
-    for node, slot in zip(explicit.nodes, trace.inputs, strict=False):
-        if slot in tensors:
-            scalars[node] = Node("scalar", (), node.dtype)
-            tensor_slots.append(len(slots))
-            slots.append(tensors[slot])
-        elif slot in trace.tensors:
-            tensor_slots.append(slot)
-    return dataclasses.replace(
-        trace,
-        program=explicit.replacing(scalars),
-        tensors=tuple(tensor_slots),
-        numbers=tuple(slot for slot in trace.numbers if slot not in tensors),
-    )
+    explicit = read(call.text)
+    replacements, inputs = {}, list(call.inputs)
+    for index, tensor in tensors.items():
+        node = explicit.nodes[index]
+        replacements[node] = Node("tensor" if tensor.ndim else "scalar", (), node.dtype)
+        inputs[index] = len(slots)
+        slots.append(tensor)
+    return Call(explicit.replacing(replacements), tuple(inputs), call.targets)

@@ -13,6 +13,7 @@ from singe_ops._fuse.aliases import PLAIN_TYPES, Aliases, find_aliases
 from singe_ops._fuse.arguments import Layout, assembler
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.host import HostProgram
+from singe_ops._fuse.steps import Step
 from singe_ops._ops.overloads import ops
 from singe_ops._program.graph import Program
 from singe_ops._program.text import write
@@ -25,44 +26,77 @@ _any_requires_grad: Callable[..., bool] = torch._C._any_requires_grad
 
 
 @dataclasses.dataclass(eq=False)
+class Call:
+    """One call of `singe::fused`."""
+
+    program: Program
+    inputs: tuple[int, ...]  # the slots of the program's inputs, which are its first nodes
+    targets: tuple[int, ...]  # the slots of its outputs, unless it is a trace's last call
+
+    def __post_init__(self) -> None:
+        self.text = write(self.program)
+        pairs = list(zip(self.program.nodes, self.inputs, strict=False))
+        self.tensors = tuple(slot for node, slot in pairs if node.takes_tensor)
+        self.numbers = tuple(slot for node, slot in pairs if node.takes_number)
+        self.get_tensors = _getter(self.tensors)
+        self.get_numbers = _getter(self.numbers)
+
+    def outputs(self, slots: list[Any]) -> list[Tensor]:
+        return _fused(self.text, self.get_tensors(slots), self.get_numbers(slots))
+
+    def run(self, slots: list[Any]) -> None:
+        for target, output in zip(self.targets, self.outputs(slots), strict=True):
+            slots[target] = output
+
+
+@dataclasses.dataclass(eq=False)
 class Trace:
     host: HostProgram
-    program: Program | None  # None if the function computes no tensor
-    inputs: tuple[int, ...]  # the slots of the program's inputs, in its order
-    tensors: tuple[int, ...]
-    numbers: tuple[int, ...]
-    updated: tuple[int, ...]  # the slots that the program's first outputs are written to
-    aliased: tuple[int, ...]  # the slots that were traced as holding the same elements as another
-    results: tuple[int, ...]  # slots; the op's outputs are appended, and counted from the end
+    before: tuple[Step | Call, ...]
+    call: Call | None  # the last one; its outputs are appended to the slots
+    after: tuple[Step, ...]
+    touched: tuple[int, ...]  # the slots of the tensors that the function is given and uses
+    updated: tuple[int, ...]  # those of them that it changes
+    to_destinations: tuple[Step, ...]
+    destinations: tuple[int, ...]  # where the last call's first outputs go: `updated`, or views
+    is_buffered: bool  # whether the last call may read what it writes, in another order
+    results: tuple[int, ...]  # slots; those of the last call's outputs count from the end
     layout: Layout
     constants: frozenset[str]
     grad_mode: bool | None  # if the function sets another than its caller's
 
     def __post_init__(self) -> None:
-        self.text = write(self.program) if self.program else ""
         self.assemble = assembler(self.layout)
-        self._touched = sorted({*self.tensors, *self.updated, *self.aliased})
-        self._get_touched = _getter(self._touched)
-        self._get_tensors = _getter(self.tensors)
-        self._get_numbers = _getter(self.numbers)
-        self._get_updated = _getter(self.updated)
+        self._has_steps = bool(self.before or self.after or self.to_destinations)
+        self._get_touched = _getter(self.touched)
+        self._get_destinations = _getter(self.destinations)
         self._get_results = _getter(self.results)
 
     def run(self, slots: list[Any]) -> Sequence[Any]:
         """Returns the leaves of the function's result."""
         if self.grad_mode is not None and self.grad_mode != torch.is_grad_enabled():
             return self._run_in_grad_mode(slots, self.grad_mode)
-        tensors, numbers = self._get_tensors(slots), self._get_numbers(slots)
-        if not self.updated:
-            if self.program:
-                slots += _fused(self.text, tensors, numbers)
+        call = self.call
+        if not (call and self.updated):
+            for step in self.before:
+                step.run(slots)
+            if call:
+                slots += _fused(call.text, call.get_tensors(slots), call.get_numbers(slots))
         elif forward_ad._current_level >= 0 or (
             torch.is_grad_enabled() and _any_requires_grad(*self._get_touched(slots))
         ):
-            slots += self._update_differentiably(slots)
+            slots += self._update_from_copies(call, slots, self._as_they_were(slots))
+        elif self.is_buffered:
+            slots += self._update_from_copies(call, slots, slots)
         else:
-            updated = self._get_updated(slots)
-            slots += _fused_in_place(self.text, updated, tensors, numbers)
+            if self._has_steps:
+                for step in (*self.to_destinations, *self.before):
+                    step.run(slots)
+            tensors, numbers = call.get_tensors(slots), call.get_numbers(slots)
+            slots += _fused_in_place(call.text, self._get_destinations(slots), tensors, numbers)
+        if self._has_steps:
+            for step in self.after:
+                step.run(slots)
         return self._get_results(slots)
 
     def _run_in_grad_mode(self, slots: list[Any], enabled: bool) -> Sequence[Any]:
@@ -72,30 +106,43 @@ class Trace:
 
         return restoring(lambda: torch._C._set_grad_enabled(not enabled), run)
 
-    def _update_differentiably(self, slots: list[Any]) -> list[Tensor]:
+    def _as_they_were(self, slots: list[Any]) -> list[Any]:
+        """The slots with copies of what is updated, for a backward pass to recompute from."""
         # The op sees only copies, so it cannot refuse an overlap.
         for slot, first in self._find_aliases(slots):
             if _base_of(slots[slot]) is not _base_of(slots[first]):
                 reason = "an updated tensor overlaps another that autograd does not tie to it"
                 refuse(f"{reason}; clone one of them first", RuntimeError)
-        # The backward pass recomputes from the inputs, so it needs them as they were.
-        written = {id(_base_of(tensor)) for tensor in self._get_updated(slots)}
-        tensors = [
-            ops.cast.default(tensor, tensor.dtype) if id(_base_of(tensor)) in written else tensor
-            for tensor in self._get_tensors(slots)
-        ]
-        outputs = _fused(self.text, tensors, self._get_numbers(slots))
-        for destination, output in zip(self._get_updated(slots), outputs, strict=False):
+        written = {id(_base_of(slots[slot])) for slot in self.updated}
+        read = {slot for step in self.before for slot in _operands_of(step)}
+        copies = list(slots)
+        for slot in read.union(self.call.tensors if self.call else ()).intersection(self.touched):
+            if id(_base_of(slots[slot])) in written:
+                copies[slot] = ops.cast.default(slots[slot], slots[slot].dtype)
+        return copies
+
+    def _update_from_copies(self, call: Call, slots: list[Any], read: list[Any]) -> list[Tensor]:
+        made = []
+        for step in self.before:
+            step.run(read)
+            made += step.targets if isinstance(step, Call) else [step.target]
+        for slot in made:
+            slots[slot] = read[slot]
+        outputs = call.outputs(read)
+        for step in self.to_destinations:
+            step.run(slots)
+        for destination, output in zip(self._get_destinations(slots), outputs, strict=False):
             ops.copy_.default(destination, output)
-        return outputs[len(self.updated) :]
+        return outputs[len(self.destinations) :]
 
     def aliases(self, slots: list[Any]) -> Aliases:
         """The tensors that an update changes under another name."""
         tensors = self._get_touched(slots)
-        # The op itself refuses an overlap among plain tensors that start apart.
+        # The op itself refuses an overlap among plain tensors that start apart, if it sees them.
         if PLAIN_TYPES.issuperset(map(type, tensors)):
             try:
-                addresses = set(map(_address_of, tensors))
+                is_seen = not (self._has_steps or self.is_buffered)
+                addresses = set(map(_address_of if is_seen else _storage_address_of, tensors))
             except RuntimeError:  # the wrappers of torch.func have none
                 return self._find_aliases(slots)
             if len(addresses) == len(tensors):
@@ -103,9 +150,17 @@ class Trace:
         return self._find_aliases(slots)
 
     def _find_aliases(self, slots: list[Any]) -> Aliases:
-        if len(self._touched) == 1:
+        if len(self.touched) == 1:
             return ()
-        return find_aliases({slot: slots[slot] for slot in self._touched}, self.updated)
+        return find_aliases({slot: slots[slot] for slot in self.touched}, self.updated)
+
+
+def _operands_of(step: Step | Call) -> tuple[int, ...]:
+    return step.inputs if isinstance(step, Call) else step.operands
+
+
+def _storage_address_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
 
 
 def _base_of(tensor: Tensor) -> Tensor:

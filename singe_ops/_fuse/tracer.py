@@ -10,16 +10,24 @@ from torch.overrides import TorchFunctionMode
 
 from singe_ops._fuse.arguments import OPTIONS, layout_of, number_type, parameter_type
 from singe_ops._fuse.autocast import widened
+from singe_ops._fuse.composites import COMPOSITES, Composite
 from singe_ops._fuse.errors import is_library, refuse
-from singe_ops._fuse.graph import Graph, Node
+from singe_ops._fuse.graph import Graph
+from singe_ops._fuse.memory import Memory
+from singe_ops._fuse.nodes import Node
 from singe_ops._fuse.numbers import Number
 from singe_ops._fuse.queries import QUERIES, device_of
 from singe_ops._fuse.rules import AUGMENTED, KEYWORDS, MAY_ALIAS, NAMES_A_DEVICE, RULES
+from singe_ops._fuse.schedule import Schedule
 from singe_ops._fuse.settings import pin_answer
-from singe_ops._fuse.trace import Trace
+from singe_ops._fuse.shapes import are_equal
+from singe_ops._fuse.steps import Step
+from singe_ops._fuse.trace import Call, Trace
 from singe_ops._fuse.values import Value
+from singe_ops._fuse.views import VIEWS
+from singe_ops._ops.counterparts import is_narrow
 from singe_ops._program.graph import dtype_name
-from singe_ops._unobserved import unobserved
+from singe_ops._unobserved import restoring, under_mode, unobserved
 
 _READS_A_VALUE = ("__bool__", "__int__", "__float__", "__index__", "item", "tolist", "is_nonzero")
 _TENSORLESS = (torch._C._set_grad_enabled, torch.device, torch.promote_types, torch.can_cast)
@@ -31,9 +39,8 @@ class Tracer(TorchFunctionMode):
         self._graph = graph
         self._host = graph.host
         self._captured = captured
-        self._aliases = aliases
-        self._inputs: dict[int, Value] = {}
-        self._input_nodes: dict[int, Node] = {}  # before any update
+        self._memory = Memory(graph, aliases)
+        self._is_in_composite = False
         self._grad_modes: set[bool] = set()
         self._callers_grad_mode = torch.is_grad_enabled()
         self._sets_grad_mode = False
@@ -42,7 +49,7 @@ class Tracer(TorchFunctionMode):
     def stand_in(self, slot: int) -> Any:
         value = self._host.values[slot]
         if isinstance(value, Tensor):
-            return self._input(slot)
+            return self._memory.input(slot)
         return Number(self._host, slot) if parameter_type(value) else value
 
     def __torch_function__(
@@ -58,36 +65,108 @@ class Tracer(TorchFunctionMode):
                 "use torch.where"
             )
         args = [self._traced(arg) for arg in args]
-        options = {KEYWORDS.get(key, key): self._traced(arg) for key, arg in (kwargs or {}).items()}
+        options = {key: self._traced(arg) for key, arg in (kwargs or {}).items()}
+        if rule_name_of(name) not in COMPOSITES:
+            options = {KEYWORDS.get(key, key): arg for key, arg in options.items()}
         if func is Tensor.where:  # the method has its condition second
             options |= dict(zip(("a", "cond", "b"), args, strict=False))
             args = []
         if name in QUERIES:
             return self._call(name, QUERIES[name], args, options)
-        return self._operate(name, args, options)
+        if name == "__setitem__":
+            return self._assign(*args)
+        return (
+            self._view(name, args, options) if name in VIEWS else self._operate(name, args, options)
+        )
 
-    def _operate(self, name: str, args: list[Any], options: dict[str, Any]) -> Value:
-        subject: Any = args[0] if args else options.get("a")
-        destination = options.pop("out", None)
-        rule_name = rule_name_of(name)
-        if options.pop("inplace", False) or rule_name != name:
-            destination = subject
-        if rule_name not in RULES:
-            refuse(f"cannot fuse `{name}`")
+    def _note_grad_mode(self) -> None:
         self._grad_modes.add(torch.is_grad_enabled())
         self._sets_grad_mode |= torch.is_inference_mode_enabled()
         if len(self._grad_modes) > 1:
             refuse("cannot fuse a function of which only a part is under `no_grad`")
+
+    def _view(self, name: str, args: list[Any], options: dict[str, Any]) -> Any:
+        if name not in ("detach", "data"):
+            self._note_grad_mode()
+        subject = args[0] if args else options["a"]
+        views = self._call(name, VIEWS[name], args, options)
+        if isinstance(views, tuple):
+            return tuple(self._memory.view(subject, part) for part in views)
+        return self._memory.view(subject, views)
+
+    def _assign(self, subject: Value, index: Any, value: Any) -> None:
+        part = self._view("__getitem__", [subject, index], {})
+        if not isinstance(value, Value):
+            self._operate("fill_", [part, value], {})
+        elif value.viewed is not part.viewed or value.views != part.views:  # as after `x[i] += y`
+            extra = range((value.node.rank or 0) - part.node.rank)
+            self._operate("copy_", [part, self._view("squeeze", [value, list(extra)], {})], {})
+
+    def _operate(self, name: str, args: list[Any], options: dict[str, Any]) -> Any:
+        subject: Any = args[0] if args else options.get("a", options.get("input"))
+        destination = options.pop("out", None)
+        rule_name = rule_name_of(name)
+        if options.pop("inplace", False) or rule_name != name:
+            destination = subject
+        if rule_name not in RULES and rule_name not in COMPOSITES:
+            refuse(f"cannot fuse `{name}`; call it outside the fused function, and pass its result")
+        self._note_grad_mode()
         if rule_name in NAMES_A_DEVICE:
             targets = [*args[1:], options.get("device"), options.get("b")]
             self._require_no_move(subject.node, targets, rule_name in MAY_ALIAS)
         # Autocast leaves alone an operation that has a destination.
-        node = self._call(name, RULES[rule_name], args, options, autocasts=destination is None)
+        autocasts = destination is None and not self._is_in_composite
+        if rule_name in COMPOSITES:
+            node = self._compose(rule_name, COMPOSITES[rule_name], args, options, autocasts)
+        else:
+            node = self._call(name, RULES[rule_name], args, options, autocasts)
+        if isinstance(node, tuple):
+            if destination is not None:
+                refuse(f"cannot fuse `{name}` with `out`; return its results")
+            return type(node)(list(map(Value.of, node)))
         if destination is not None:
             return self._update(destination, node, name)
         if name in MAY_ALIAS and node is subject.node and not _asks_for_copy(args, options):
-            return subject  # type: ignore[no-any-return]
+            return subject
         return Value.of(node)
+
+    def _compose(
+        self,
+        name: str,
+        composite: Composite,
+        args: list[Any],
+        options: dict[str, Any],
+        autocasts: bool,
+    ) -> Any:
+        """Traces a function that is written in torch, with its halves widened to float32."""
+        graph, was_in_composite = self._graph, self._is_in_composite
+        if "self" in options:
+            options["input"] = options.pop("self")
+        try:
+            bound = inspect.signature(composite.function).bind(*args, **options)
+        except TypeError:
+            refuse(f"cannot fuse `{name}` with these arguments")
+        given = {key: x.node for key, x in bound.arguments.items() if isinstance(x, Value)}
+        nodes = widened(graph, name, list(given.values())) if autocasts else list(given.values())
+        dtype = bound.arguments.get("dtype")
+        if dtype:
+            nodes[0] = graph.cast(next(iter(given.values())), dtype)
+        dtype = composite.result_dtype(name, graph, nodes)
+        for key, node in zip(given, nodes, strict=True):
+            is_operand = node.dtype.is_floating_point or node is nodes[0]
+            wide = torch.float32 if is_narrow(dtype) else dtype
+            bound.arguments[key] = Value.of(graph.convert(node, wide) if is_operand else node)
+
+        def run() -> Any:
+            self._is_in_composite = True
+            return under_mode(self, lambda: composite.function(*bound.args, **bound.kwargs))
+
+        def narrowed(value: Value) -> Node:
+            node = value.node
+            return graph.convert(node, dtype) if node.dtype.is_floating_point else node
+
+        result = restoring(lambda: setattr(self, "_is_in_composite", was_in_composite), run)
+        return tuple(map(narrowed, result)) if isinstance(result, tuple) else narrowed(result)
 
     def _call(
         self,
@@ -110,35 +189,19 @@ class Tracer(TorchFunctionMode):
             refuse(f"cannot fuse `{name}` with these arguments")
 
     def _update(self, destination: Value, node: Node, name: str) -> Value:
-        old = destination.node
+        old, shapes = destination.node, self._graph.shapes
         if not torch.can_cast(node.dtype, old.dtype):
             reason = f"`{name}` gives {dtype_name(node.dtype)}, which can't be cast to"
             refuse(f"{reason} its destination's {dtype_name(old.dtype)}", RuntimeError)
         if node.rank != old.rank:
             reason = f"`{name}` gives {node.rank} dims, but its destination has {old.rank}"
             refuse(reason, RuntimeError)
-        if node.is_reduced:
-            destination.node = self._graph.convert(node, old.dtype)
-        else:
-            destination.node = self._graph.spread(node, old, old.dtype)
-        for slot, value in self._inputs.items():
-            if value is destination:
-                self._update_aliases(slot)
+        node = self._graph.spread(node, old, old.dtype)
+        # The op checks the shape of what it writes to an argument.
+        if destination.views and not are_equal(shapes.of(node), shapes.of(old)):
+            refuse(f"`{name}` gives another shape than its destination has", RuntimeError)
+        self._memory.write(destination, node)
         return destination
-
-    def _update_aliases(self, updated: int) -> None:
-        node = self._inputs[updated].node
-        for slot in self._aliases_of(updated):
-            alias = self._input(slot)
-            if slot != updated:
-                alias.node = self._graph.viewed(node, self._input_nodes[slot])
-
-    def _aliases_of(self, slot: int) -> list[int]:
-        """The slots that hold the same elements, and that one, with the most dims first."""
-        first = self._aliases.get(slot, slot)
-        slots = [first, *(other for other in self._aliases if self._aliases[other] == first)]
-        with torch._C.DisableTorchFunction():
-            return sorted(slots, key=lambda other: -self._host.values[other].ndim)
 
     def _require_no_move(self, node: Node, targets: list[Any], follows_tensors: bool) -> None:
         # A 0-d tensor on the host works beside those of any device, so it need not move.
@@ -154,31 +217,20 @@ class Tracer(TorchFunctionMode):
             refuse(f"cannot fuse a move from {device} to {wanted}")
 
     def _traced(self, value: Any) -> Any:
-        if isinstance(value, Value) or not isinstance(value, Tensor):
+        if type(value) in (tuple, list):
+            return type(value)(map(self._traced, value))
+        if isinstance(value, Value):
+            return self._memory.readable(value)
+        if not isinstance(value, Tensor):
             return value
         if id(value) not in self._captured:
             refuse("cannot tell where a captured tensor comes from; pass it as an argument")
         slot = self._captured[id(value)]
         for attribute in ("dtype", "ndim"):
             self._host.pin(self._host.apply(getattr, slot, attribute))
-        return self._input(slot)
+        return self._memory.input(slot)
 
-    def _input(self, slot: int) -> Value:
-        if slot not in self._inputs:
-            tensor = self._host.values[slot]
-            with torch._C.DisableTorchFunction():
-                node = self._graph.tensor(slot, tensor.dtype, tensor.ndim)
-            self._input_nodes[slot] = node
-            self._inputs[slot] = Value.of_input(node, self._host, slot)
-        return self._inputs[slot]
-
-    def _leaf_slot(self, leaf: Any, returned: list[Value]) -> int:
-        """The slot of a leaf of the result, given the new tensors that the result holds."""
-        if isinstance(leaf, Value):
-            for slot, value in self._inputs.items():
-                if value is leaf:
-                    return slot
-            return [id(value) for value in returned].index(id(leaf)) - len(returned)
+    def _slot_of_constant(self, leaf: Any) -> int:
         if isinstance(leaf, Number):
             return leaf.slot
         if not isinstance(leaf, OPTIONS) and not number_type(leaf):
@@ -192,35 +244,39 @@ class Tracer(TorchFunctionMode):
         leaves: list[Any] = []
         layout = layout_of(result, leaves)
         leaves = [self._traced(leaf) for leaf in leaves]
-        new = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Value)}
-        for value in self._inputs.values():
-            new.pop(id(value), None)
-        results = [self._leaf_slot(leaf, list(new.values())) for leaf in leaves]
+        memory, schedule = self._memory, Schedule(self._graph)
+        slots = {id(x): self._slot_of_constant(x) for x in leaves if not isinstance(x, Value)}
+        writes = memory.writes()
+        returned = {id(leaf): leaf for leaf in leaves if isinstance(leaf, Value)}
+        slots |= memory.schedule(schedule, list(returned.values()))
+        results = [slots[id(leaf)] for leaf in leaves]
+        to_destinations: list[Step] = []
+        destinations = [schedule.viewed(slot, views, to_destinations) for slot, views, _ in writes]
 
-        updates = {
-            slot: x.node
-            for slot, x in self._inputs.items()
-            if x.node.slot != slot and slot == self._aliases_of(slot)[0]
-        }
         grad_mode = None
         if self._sets_grad_mode:
             pin_answer(self._host, torch.is_grad_enabled)
             grad_mode = next(iter(self._grad_modes - {self._callers_grad_mode}), None)
-        outputs = [*updates.values(), *(value.node for value in new.values())]
-        program, inputs = self._graph.program(outputs) if outputs else (None, [])
+        work = filter(None, (*to_destinations, *schedule.before, schedule.last, *schedule.after))
+        used = {
+            x for step in work for x in (step.inputs if isinstance(step, Call) else step.operands)
+        }
+        seen = schedule.last.inputs if schedule.last else ()
         for node, target in self._conversions:
-            if not (node.sources | target.sources).issubset(inputs):  # or else the op checks
+            if any(slot not in seen for _, slot in node.inputs | target.inputs):  # or the op checks
                 self._require_device(node, device_of(self._graph, target))
-        slots = {node.slot: node.rank for node in inputs if node.slot is not None}
-        aliased = (*self._aliases, *self._aliases.values())
+        updated = tuple(dict.fromkeys(slot for slot, _, _ in writes))
+        touched = sorted({*used.intersection(memory.inputs), *updated, *memory.aliased})
         return Trace(
-            host=self._host.finish([*results, *slots, *updates, *aliased]),
-            program=program,
-            inputs=tuple(slots),
-            tensors=tuple(slot for slot, rank in slots.items() if rank is not None),
-            numbers=tuple(slot for slot, rank in slots.items() if rank is None),
-            updated=tuple(updates),
-            aliased=aliased,
+            host=self._host.finish([*results, *used, *touched]),
+            before=tuple(schedule.before),
+            call=schedule.last,
+            after=tuple(schedule.after),
+            touched=tuple(touched),
+            updated=updated,
+            to_destinations=tuple(to_destinations),
+            destinations=tuple(destinations),
+            is_buffered=memory.needs_buffers(schedule.last_inputs),
             results=tuple(results),
             layout=layout,
             constants=frozenset(self._graph.constants),
@@ -255,4 +311,6 @@ def _asks_for_copy(args: list[Any], options: dict[str, Any]) -> bool:
 
 
 def _node_of(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_node_of, value))
     return value.node if isinstance(value, Value) else value

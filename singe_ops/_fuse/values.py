@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from singe_ops._fuse.errors import is_library, refuse
-from singe_ops._fuse.graph import Node
 from singe_ops._fuse.host import Host, is_same, unary
+from singe_ops._fuse.nodes import Node, View
 from singe_ops._unobserved import unobserved
 
 
@@ -16,6 +16,9 @@ class Value(Tensor):
     """An in-place operation gives it another node."""
 
     node: Node
+    viewed: "Value | None" = None  # the tensor whose memory it shares, if it is a view
+    views: tuple[View, ...] = ()  # that lead to it from there
+    is_stale = False  # whether it may or may not have seen an update
     _input: tuple[Host, int] | None = None  # where the real tensor is, if there is one
 
     @staticmethod

@@ -1,0 +1,11 @@
+"""The functions of torch that are traced as a few lines of other ones, by their names.
+
+Each has the parameters of torch's own, and gets its halves in float32. At a kink it takes the
+branch whose gradient torch gives. A branch that is not taken must stay finite, since its gradient
+is multiplied by zero.
+"""
+
+from singe_ops._fuse.composites import activations, losses, maths, norms
+from singe_ops._fuse.composites.table import COMPOSITES, Composite
+
+__all__ = ["COMPOSITES", "Composite", "activations", "losses", "maths", "norms"]

@@ -1,0 +1,60 @@
+"""What the host does to real tensors around a function's programs: views, and a few copies."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from singe_ops._ops.overloads import ops
+
+
+class Step(NamedTuple):
+    target: int
+    function: Callable[..., Tensor]
+    operands: tuple[int, ...]
+
+    def run(self, slots: list[Any]) -> None:
+        slots[self.target] = self.function(*[slots[slot] for slot in self.operands])
+
+
+def _slice(x: Tensor, dim: int, start: int | None, stop: int | None, step: int) -> Tensor:
+    return x[(slice(None),) * dim + (slice(start, stop, step),)]
+
+
+def _concat(*operands: Any) -> Tensor:
+    joined: Tensor = ops.concat.default(operands[:-1], operands[-1])
+    return joined
+
+
+def _scatter(old: Tensor, new: Tensor, views: tuple[tuple[str, int], ...], *rest: Any) -> Tensor:
+    """A copy of `old` with `new` written through `views`, each a kind and a count of `rest`."""
+    result: Tensor = ops.cast.default(old, old.dtype)
+    part = result
+    for kind, count in views:
+        part, rest = STEPS[kind](part, *rest[:count]), rest[count:]
+    ops.copy_.default(part, new)
+    return result
+
+
+# Dims count from the front.
+STEPS: dict[str, Callable[..., Tensor]] = {
+    "slice": _slice,
+    "select": lambda x, dim, index: x.select(dim, index),
+    "unsqueeze": lambda x, dim: x.unsqueeze(dim),
+    "squeeze": lambda x, *dims: x.squeeze(dims),
+    "permute": lambda x, *dims: x.permute(dims),
+    "expand": lambda x, *sizes: x.expand(sizes),
+    "view": lambda x, *sizes: x.view(sizes),
+    "reshape": lambda x, *sizes: x.reshape(sizes),
+    "flatten": lambda x, first, last: x.flatten(first, last),
+    "unflatten": lambda x, dim, *sizes: x.unflatten(dim, sizes),
+    "contiguous": lambda x: x.contiguous(),
+    "detach": lambda x: x.detach(),
+    "data": lambda x: x.data,
+    "concat": _concat,
+    "scatter": _scatter,
+}
+
+# Strides decide whether these give a view or a copy, and a trace does not know them.
+MAY_COPY = ("reshape", "flatten", "contiguous")
+DETACHES = ("detach", "data")
