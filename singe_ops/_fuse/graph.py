@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ import torch
 from singe_ops._fuse.arguments import number_type, plain_number
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.host import Host
-from singe_ops._fuse.nodes import Node, View
+from singe_ops._fuse.nodes import Node, View, in_order
 from singe_ops._fuse.numbers import Number
+from singe_ops._fuse.reshapes import simplified
 from singe_ops._fuse.shapes import Shapes
 from singe_ops._fuse.steps import DETACHES
 from singe_ops._ops.counterparts import is_narrow
@@ -53,17 +55,30 @@ class Graph:
         self.shapes = Shapes(host)
         self.varying: set[Node] = set()
         self.rounded: set[Node] = set()
+        self.tensors: dict[int, Node] = {}  # the inputs before any update, by their slots
         self._count = 0
+        self._draws: dict[torch.device, tuple[Node, Iterator[int]]] = {}
         self._numbers: dict[int, Node] = {}
         self._views: dict[tuple[Node, View], Node] = {}
 
     def tensor(self, slot: int, dtype: torch.dtype, rank: int) -> Node:
         node = _input(dtype, rank, slot)
-        return self._add(dataclasses.replace(node, inputs=frozenset([(rank, slot)])))
+        self.tensors[slot] = self._add(dataclasses.replace(node, inputs=frozenset([(rank, slot)])))
+        return self.tensors[slot]
 
-    def iota(self, length: Any, dim: int) -> Node:
-        """The positions along `dim`, which counts from the end."""
-        return self._add(Node("iota", (), torch.int64, rank=-dim, slot=self.shapes.slot_of(length)))
+    def iota(self, length: Any, dim: int, like: Node) -> Node:
+        """The positions along `dim`, which counts from the end, on the device of `like`."""
+        slot = self.shapes.slot_of(length)
+        return self._add(Node("iota", (), torch.int64, rank=-dim, slot=slot, inputs=like.inputs))
+
+    def draw(self, like: Node, device: torch.device) -> tuple[Node, int]:
+        """The call's one seed on the device of `like`, and how often it has been asked for."""
+        if device not in self._draws:
+            view, tensor = View("seed"), self.tensors[max(like.inputs)[1]]
+            seed = Node("step", (tensor,), torch.int64, rank=0, view=view, inputs=tensor.inputs)
+            self._draws[device] = self._add(seed), itertools.count()
+        seed, numbers = self._draws[device]
+        return seed, next(numbers)
 
     def node(self, operand: Any) -> Node:
         """The node of a node or a number."""
@@ -131,6 +146,10 @@ class Graph:
     def _view(self, node: Node, view: View) -> Node:
         if view.kind in DETACHES and not node.is_in_memory:
             return self.apply("detach", node)
+        if view.kind == "reshape" and not node.is_in_memory:
+            views = simplified(self.shapes.of(node), self.shapes.parameters(view))
+            if views is not None:
+                return self.view(node, *(self.describe(*one) for one in views))
         rank, count = node.rank or 0, len(view.parameters)
         match view.kind:
             case "view":  # what is only read may as well be a copy, so its strides do not matter
@@ -149,6 +168,25 @@ class Graph:
                 first, last = (self.host.values[slot] for slot in view.parameters)
                 rank -= last - first
         return Node("view", (node,), node.dtype, rank=rank, view=view, inputs=node.inputs)
+
+    def views_of(self, node: Node) -> list[Node]:
+        return [viewed for (source, _), viewed in self._views.items() if source is node]
+
+    def recomputed(self, root: Node, sources: Mapping[Node, Node]) -> Node:
+        """The elementwise `root`, from other `sources`."""
+        found, pending = set(), [root]
+        while pending:
+            node = pending.pop()
+            if node.is_elementwise and node.rank and node not in found:
+                found.add(node)
+                pending += node.arguments
+        copies = dict(sources)
+        for node in in_order(found):
+            arguments = tuple(copies.get(argument, argument) for argument in node.arguments)
+            copies[node] = _elementwise(node.operation, arguments, node.dtype)
+            if node in self.rounded:
+                self.rounded.add(copies[node])
+        return copies[root]
 
     def step(self, view: View, operands: Sequence[Node]) -> Node:
         """A new tensor that the host makes, with the dtype and the rank of its first operand."""
@@ -203,20 +241,24 @@ class Graph:
             dtype = _result_dtype(operation, types, cast_to, torch.get_default_dtype())
         except RuntimeError as error:
             refuse(str(error).removeprefix("singe::fused: "), type(error))
-        return Node(
-            operation,
-            arguments,
-            dtype,
-            rank=max(argument.rank or 0 for argument in arguments),
-            operands_sources=frozenset().union(*(argument.sources for argument in arguments)),
-            inputs=frozenset().union(*(argument.inputs for argument in arguments)),
-        )
+        return _elementwise(operation, arguments, dtype)
 
     def _add(self, node: Node) -> Node:
         if self._count == MAX_NODES:
             refuse(f"expected at most {MAX_NODES} operations, inputs and constants")
         self._count += 1
         return node
+
+
+def _elementwise(operation: str, arguments: tuple[Node, ...], dtype: torch.dtype) -> Node:
+    return Node(
+        operation,
+        arguments,
+        dtype,
+        rank=max(argument.rank or 0 for argument in arguments),
+        operands_sources=frozenset().union(*(argument.sources for argument in arguments)),
+        inputs=frozenset().union(*(argument.inputs for argument in arguments)),
+    )
 
 
 def _input(dtype: torch.dtype, rank: int | None, slot: int | None = None) -> Node:

@@ -67,6 +67,10 @@ def unary(value: Any, function: Callable[[Any], Any]) -> Any:
     return function(value)
 
 
+def shape_of(tensor: torch.Tensor, _: None) -> torch.Size:
+    return tensor.shape
+
+
 class Host:
     """Records a host program, and runs each step at once on the values of the call being traced."""
 

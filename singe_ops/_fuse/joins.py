@@ -23,7 +23,7 @@ def stack(graph: Graph, tensors: Sequence[Node], dim: Any = 0) -> Node:
     parts = [graph.view(part, graph.describe("unsqueeze", dim)) for part in parts]
     if len(parts) > _MOST_CHOSEN:
         return graph.step(graph.describe("concat", dim), parts)
-    position = graph.iota(len(parts), dim - (parts[0].rank or 0))
+    position = graph.iota(len(parts), dim - (parts[0].rank or 0), parts[0])
     result = parts[0]
     for index, part in enumerate(parts[1:], 1):
         result = graph.apply("where", graph.apply("eq", position, index), part, result)

@@ -30,19 +30,16 @@ class Memory:
         self.aliased = (*aliases, *aliases.values())
         self._graph = graph
         self._aliases = aliases
-        self._originals: dict[int, Node] = {}  # of the inputs, before any update
         self._slots: dict[int, int] = {}  # of the inputs, by their ids
-        self._views: dict[int, list[Value]] = collections.defaultdict(
-            list
-        )  # by the viewed one's id
+        self._views: dict[int, list[Value]] = collections.defaultdict(list)  # by the whole's id
         self._writes: dict[int, dict[tuple[View, ...], Node]] = {}  # in the order of their turns
 
     def input(self, slot: int) -> Value:
         if slot not in self.inputs:
             tensor = self._graph.host.values[slot]
             with torch._C.DisableTorchFunction():
-                self._originals[slot] = self._graph.tensor(slot, tensor.dtype, tensor.ndim)
-            self.inputs[slot] = Value.of_input(self._originals[slot], self._graph.host, slot)
+                node = self._graph.tensor(slot, tensor.dtype, tensor.ndim)
+            self.inputs[slot] = Value.of_input(node, self._graph.host, slot)
             self._slots[id(self.inputs[slot])] = slot
         return self.inputs[slot]
 
@@ -59,19 +56,25 @@ class Memory:
     def readable(self, value: Value) -> Value:
         if value.is_stale:
             refuse(
-                "cannot tell whether an update reaches an earlier result of `reshape`, `flatten` "
-                "or `contiguous`, which may be a copy; use `view` or `clone`"
+                "cannot tell whether an update reaches this tensor through `reshape`, `flatten` "
+                "or `contiguous`, which may give a copy; use `view` or `clone`"
             )
         return value
 
     def write(self, destination: Value, node: Node) -> None:
         graph, whole, views = self._graph, _whole_of(destination), destination.views
         slot = self._slots.get(id(whole))
-        if any(view.kind in (*MAY_COPY, "expand") for view in views):
+        may_copy = any(view.kind in MAY_COPY for view in views)
+        if any(view.kind == "expand" for view in views) or (may_copy and slot is not None):
             refuse(
                 "cannot fuse an update through `expand`, or through `reshape`, `flatten` or "
                 "`contiguous`, which may give a copy; use `view` or `clone`"
             )
+        if may_copy:  # which makes no difference, if the others are never used again
+            for other in (whole, *self._views.pop(id(whole))):
+                other.is_stale = other is not destination
+            destination.node, destination.viewed, destination.views = node, None, ()
+            return
         if any(view.kind in DETACHES for view in views):
             self._require_no_gradient(node)
         new = node
@@ -118,14 +121,16 @@ class Memory:
             slots[id(value)] = schedule.viewed(slots[id(whole)], views, schedule.after)
         return slots
 
-    def needs_buffers(self, read: Sequence[Node]) -> bool:
-        """Whether a call that reads these cannot write the updates as it goes."""
+    def needs_buffers(self, schedule: Schedule) -> bool:
+        """Whether its last call cannot write the updates as it goes."""
         writes = self.writes()
-        if len(writes) > len(self._writes):
+        outputs = schedule.last.program.outputs[: len(writes)] if schedule.last else ()
+        if len(writes) > len(self._writes) or any(output.squeezed for output in outputs):
             return True
-        written = {self._graph.view(self._originals[slot], *views) for slot, views, _ in writes}
+        graph = self._graph
+        written = {graph.view(graph.tensors[slot], *views) for slot, views, _ in writes}
         has_views = any(write.views for write in writes)
-        for node in read:
+        for node in schedule.last_inputs:
             whole = node
             while whole.operation == "view":
                 whole = whole.arguments[0]
@@ -142,7 +147,7 @@ class Memory:
 
     def _with_rank_of(self, node: Node, slot: int) -> Node:
         """`node` as seen through an input whose shape differs only in leading ones."""
-        graph, like = self._graph, self._originals[slot]
+        graph, like = self._graph, self._graph.tensors[slot]
         extra = (node.rank or 0) - (like.rank or 0)
         if extra > 0:
             return graph.view(node, graph.describe("squeeze", *range(extra)))
@@ -161,10 +166,10 @@ class Memory:
         pin_answer(host, torch.is_grad_enabled)
         while pending and torch.is_grad_enabled():
             node = pending.pop()
-            if node in seen or node.operation == "detach" or node.is_view(*DETACHES):
+            if node in seen or node.operation == "detach" or node.is_view(*DETACHES, "seed"):
                 continue
             seen.add(node)
-            pending += node.operands
+            pending += node.arguments[: len(node.operands)]
             is_input = node.takes_tensor and node.slot is not None
             if is_input and host.pin(host.apply(getattr, node.slot or 0, "requires_grad"), is_same):
                 refuse("cannot write a value that needs gradients to a detached tensor; detach it")

@@ -43,6 +43,11 @@ class Node(programs.Node):
         return frozenset() if self.rank is None else frozenset([self])
 
     @property
+    def shaped_sources(self) -> list["Node"]:
+        """Those that have dims."""
+        return [source for source in in_order(self.sources) if source.rank]
+
+    @property
     def is_in_memory(self) -> bool:
         """Whether it is an input, a step's own result or a view of one, and not a program's."""
         if self.operation == "view":

@@ -1,10 +1,9 @@
 """Moves views out of the middle of a computation, to its inputs or to its output."""
 
-import dataclasses
-from collections.abc import Container, Mapping
+from collections.abc import Container
 
 from singe_ops._fuse.graph import Graph
-from singe_ops._fuse.nodes import Node, View, in_order
+from singe_ops._fuse.nodes import Node, View
 from singe_ops._fuse.shapes import are_equal
 
 _RESHAPES = ("reshape", "flatten")
@@ -25,26 +24,26 @@ class Rewrites:
 
     def at_output(self, node: Node) -> tuple[Node, list[View]]:
         """A value, and the reshapes that make `node` of it, where they cannot go to the inputs."""
-        sources = [source for source in in_order(node.sources) if source.rank]
-        blocked = [source for source in sources if self._is_blocked_reshape(source)]
-        if not blocked or not blocked[0].view:
+        sources = node.shaped_sources
+        first = next(filter(self._is_blocked_reshape, sources), None)
+        if first is None or first.view is None:
             return node, []
-        first, view = blocked[0], blocked[0].view
-        inner = first.arguments[0]
+        inner, view = first.arguments[0], first.view
         replacements = {first: inner}
         if len(sources) > 1:
             # Only the inverse of `flatten` is a view whatever the strides are.
             if view.kind != "flatten" or not self._have_one_shape(first, node):
                 return node, []
-            start, end = self._shapes.parameters(first)
+            start, end = self._shapes.parameters(view)
             sizes = self._shapes.of(inner)[start : end + 1]
             inverse = self._graph.describe("unflatten", start, *sizes)
             for source in sources:
                 is_alike = source.view == view and self._have_one_shape(source.arguments[0], inner)
-                replacements[source] = (
-                    source.arguments[0] if is_alike else self._viewed(source, node, inverse)
-                )
-        result, views = self.at_output(self._replacing(node, replacements, inner.rank))
+                viewed = source.arguments[0] if is_alike else self._viewed(source, node, inverse)
+                if viewed is None:
+                    return node, []
+                replacements[source] = viewed
+        result, views = self.at_output(self._graph.recomputed(node, replacements))
         return result, [*views, view]
 
     def _is_blocked_reshape(self, node: Node) -> bool:
@@ -59,51 +58,60 @@ class Rewrites:
         # A 0-d value promotes in its own way, so a view cannot move to or from one.
         if not (value and value.is_elementwise and value.rank and node.rank and node.view):
             return None
-        sources = [source for source in in_order(value.sources) if source.rank]
-        if node.is_view("contiguous"):
-            views = {x: self._graph.view(x, node.view) for x in sources if x.is_in_memory}
-            return self._replacing(value, views, None)
-        if any(source.operation == "iota" for source in sources):
-            return None
-        # A reshape of a source that is broadcast would copy it.
-        if node.is_view(*_RESHAPES) and not all(
-            (source.is_in_memory or self._moves_in(source)) and self._have_one_shape(source, value)
-            for source in sources
-        ):
-            return None
-        views = {source: self._viewed(source, value, node.view) for source in sources}
-        return self._replacing(value, views, node.rank)
+        replacements = {}
+        for source in value.shaped_sources:
+            viewed = self._viewed(source, value, node.view)
+            if viewed is None:
+                return None
+            replacements[source] = viewed
+        return self._graph.recomputed(value, replacements)
 
-    def _moves_in(self, node: Node) -> bool:
-        return node.operation == "view" and self.at_inputs(node) is not None
+    def _viewed(self, source: Node, whole: Node, view: View) -> Node | None:
+        """What stands for `source` in that view of `whole`. None if it would take a copy.
+
+        A source stays broadcast wherever it can, or its gradient would be stored at full size.
+        """
+        graph, kind = self._graph, view.kind
+        missing = (whole.rank or 0) - (source.rank or 0)
+        if kind == "contiguous":
+            return graph.view(source, view) if source.is_in_memory else source
+        if kind == "reshape":
+            fits = self._is_at_hand(source) and self._have_one_shape(source, whole)
+            return graph.view(source, view) if fits else None
+        if kind in ("slice", "select", "flatten", "unflatten"):
+            return self._viewed_along(source, whole, view, missing)
+        if missing:
+            sizes = [1] * missing + [-1] * (source.rank or 0)
+            source = graph.view(source, graph.describe("expand", *sizes))
+        return graph.view(source, view)
+
+    def _viewed_along(self, source: Node, whole: Node, view: View, missing: int) -> Node | None:
+        """For a view that changes only some adjacent dims."""
+        graph, kind = self._graph, view.kind
+        first, *rest = self._shapes.parameters(view)
+        last = rest[0] if kind == "flatten" else first
+        if last < missing:
+            return source
+        if first < missing or (kind == "select" and source.rank == 1):
+            return None
+        start, end = first - missing, last - missing + 1
+        sizes = self._shapes.of(source)[start:end]
+        if are_equal(sizes, self._shapes.of(whole)[first : last + 1]):
+            if kind == "flatten" and not self._is_at_hand(source):
+                return None
+            rest = [end - 1] if kind == "flatten" else rest
+            return graph.view(source, graph.describe(kind, start, *rest))
+        if not are_equal(sizes, [1] * len(sizes)):
+            return None
+        count = {"select": 0, "unflatten": len(rest)}.get(kind, 1)
+        views = [graph.describe("unsqueeze", start)] * (count - len(sizes))
+        if count < len(sizes):
+            views = [graph.describe("squeeze", *range(start + count, end))]
+        return graph.view(source, *views)
+
+    def _is_at_hand(self, node: Node) -> bool:
+        """Whether a reshape of it needs no launch."""
+        return node.is_in_memory or (node.operation == "view" and self.at_inputs(node) is not None)
 
     def _have_one_shape(self, a: Node, b: Node) -> bool:
         return a.sources == b.sources or are_equal(self._shapes.of(a), self._shapes.of(b))
-
-    def _viewed(self, source: Node, whole: Node, view: View) -> Node:
-        if not self._have_one_shape(source, whole):
-            source = self._graph.view(
-                source, self._graph.describe("expand", *self._shapes.of(whole))
-            )
-        return self._graph.view(source, view)
-
-    def _replacing(self, root: Node, sources: Mapping[Node, Node], rank: int | None) -> Node:
-        """`root` computed from other `sources`, which all have `rank` dims if that is given."""
-        found, pending = set(), [root]
-        while pending:
-            node = pending.pop()
-            if node.is_elementwise and node.rank and node not in found:
-                found.add(node)
-                pending += node.arguments
-        copies = dict(sources)
-        for node in in_order(found):
-            arguments = tuple(copies.get(argument, argument) for argument in node.arguments)
-            copies[node] = dataclasses.replace(
-                node,
-                arguments=arguments,
-                rank=rank or node.rank,
-                operands_sources=frozenset().union(*(x.sources for x in arguments)),
-            )
-            if node in self._graph.rounded:
-                self._graph.rounded.add(copies[node])
-        return copies[root]

@@ -13,6 +13,7 @@ import torch
 
 from singe_ops._fuse.conversions import require_fit, require_integer_fit
 from singe_ops._fuse.errors import refuse
+from singe_ops._fuse.factories import FACTORIES
 from singe_ops._fuse.graph import Graph
 from singe_ops._fuse.joins import cat, stack
 from singe_ops._fuse.nodes import Node
@@ -97,7 +98,11 @@ AUGMENTED = {f"__i{name}__": f"__{name}__" for name in ("and", "or", "xor", "lsh
 MAY_ALIAS = {"to", "type", "type_as", "positive", *_DTYPE_METHODS}
 
 # These may ask for their result on a device, which has to be that of their input.
-NAMES_A_DEVICE = {"to", "type_as", "full_like", "zeros_like", "ones_like"}
+NAMES_A_DEVICE = {
+    "to",
+    "type_as",
+    *(f"{x}_like" for x in ("empty", "full", "ones", "rand", "randn", "zeros")),
+}
 
 
 def _unary(operation: str, graph: Graph, a: Any) -> Node:
@@ -112,7 +117,7 @@ def _ternary(operation: str, graph: Graph, a: Any, b: Any, c: Any) -> Node:
     return graph.apply(operation, a, b, c)
 
 
-def _reflected(rule: Rule, graph: Graph, a: Any, b: Any, **options: Any) -> Node:
+def _reflected(rule: Rule, graph: Graph, a: Any, b: Any, **options: Any) -> Any:
     return rule(graph, b, a, **options)
 
 
@@ -279,7 +284,7 @@ def _with_index(name: str, graph: Graph, a: Node, dim: Any, keepdim: Any = False
     length = graph.shapes.of(a)[dims[0]]
     if not length:
         refuse(f"expected the dim of `{name}` to have elements", IndexError)
-    a, position = graph.cast(a, a.dtype), graph.iota(length, dims[0])
+    a, position = graph.cast(a, a.dtype), graph.iota(length, dims[0], a)
     extreme = graph.reduce(f"a{name}", [graph.apply("detach", a)], dims, True)
     is_extreme = graph.apply("logical_or", graph.apply("eq", a, extreme), graph.apply("isnan", a))
     index = graph.reduce("amin", [graph.apply("where", is_extreme, position, length)], dims, True)
@@ -301,6 +306,7 @@ def _rules() -> dict[str, Rule]:
     }
     rules |= {
         **{name: bind(_type, dtype=dtype) for name, dtype in _DTYPE_METHODS.items()},
+        **FACTORIES,
         "add": bind(_scaled, "add"),
         "sub": bind(_scaled, "sub"),
         "addcmul": bind(_addc, "mul"),
@@ -327,6 +333,7 @@ def _rules() -> dict[str, Rule]:
         "zero": lambda graph, a: _copy(graph, a, 0),
         "full_like": _full_like,
         "zeros_like": bind(_full_like, b=0),
+        "empty_like": bind(_full_like, b=0),
         "ones_like": bind(_full_like, b=1),
         "tensor": _tensor,
         "max": bind(_extreme, "max"),

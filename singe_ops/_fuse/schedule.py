@@ -1,12 +1,17 @@
 """Cuts a traced function into calls of `singe::fused`, with the host's steps around them."""
 
-from collections.abc import Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
 
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.graph import MAX_OPERANDS, Graph
 from singe_ops._fuse.nodes import Node, View
 from singe_ops._fuse.rewrites import Rewrites
-from singe_ops._fuse.steps import STEPS, Step
+from singe_ops._fuse.shapes import are_equal
+from singe_ops._fuse.steps import STEPS, Step, split
 from singe_ops._fuse.trace import Call
 from singe_ops._fuse.writer import Writer
 
@@ -86,19 +91,56 @@ class Schedule:
         for argument in node.arguments:
             # A step's operand may be any value, so a program takes the views in it that it can.
             is_computed = node.operation == "step" and not argument.is_in_memory
-            is_whole = is_computed and argument not in self._slots
-            lacking += [argument] if is_whole else self._lacking(argument)
+            if argument not in self._slots:
+                is_whole = is_computed or argument.operation == "iota"
+                lacking += [argument] if is_whole else self._lacking(argument)
         return lacking
 
     def _slot_of(self, node: Node) -> int:
-        if node.slot is not None:
+        if node.slot is not None and node not in self._slots:
             return node.slot
         if node not in self._slots and node.view:
             self._store([node])
-            operands = (*map(self._slot_of, node.arguments), *node.view.parameters)
-            self._slots[node] = self._graph.host.reserve()
-            self.before.append(Step(self._slots[node], STEPS[node.view.kind], operands))
+            operands = tuple(map(self._slot_of, node.arguments))
+            if not self._take_apart(node, operands[0]):
+                step = STEPS[node.view.kind]
+                self._slots[node] = self._step(step, *operands, *node.view.parameters)
         return self._slots[node]
+
+    def _take_apart(self, node: Node, whole: int) -> bool:
+        """If `node` and its like cover a tensor, they come from one call.
+
+        Autograd then joins their gradients once, where it would pad each with zeros and add them.
+        """
+        graph, shapes, source = self._graph, self._graph.shapes, node.arguments[0]
+        if not (node.view and node.is_view("slice", "select")):
+            return False
+        dim = node.view.parameters[0]
+        parts = [x for x in graph.views_of(source) if x.is_view(node.view.kind)]
+        parts = [x for x in dict.fromkeys(parts) if x.view and x.view.parameters[0] == dim]
+        if len(parts) == 1 or node not in parts:
+            return False
+        size = shapes.of(source)[shapes.parameters(node.view)[0]]
+        lasts = [shapes.parameters(part.view)[-1] for part in parts]  # indices, or steps
+        if node.is_view("select"):
+            if not are_equal([*lasts, size], range(len(parts) + 1)):
+                return False
+            pieces = self._step(torch.unbind, whole, dim)
+        else:
+            starts, ends = zip(*map(shapes.bounds, parts), strict=True)
+            lengths = [end - start for start, end in zip(starts, ends, strict=True)]
+            is_dense = are_equal(lasts, [1] * len(parts)) and all(x >= 0 for x in lengths)
+            if not (is_dense and are_equal([*starts, size], [0, *ends])):
+                return False
+            pieces = self._step(split, whole, dim, *map(shapes.slot_of, lengths))
+        for index, part in enumerate(parts):
+            self._slots[part] = self._step(operator.getitem, pieces, shapes.slot_of(index))
+        return True
+
+    def _step(self, function: Callable[..., Any], *operands: int) -> int:
+        step = Step(self._graph.host.reserve(), function, operands)
+        self.before.append(step)
+        return step.target
 
     def _leading_ones(self, writer: Writer, output: int) -> list[View]:
         return [self._graph.describe("unsqueeze", 0) for _ in range(writer.missing_dims[output])]
@@ -108,6 +150,7 @@ class Schedule:
         operands = len(set(writer.inputs.values()) - self._graph.varying) + len(program.outputs)
         if operands > MAX_OPERANDS:
             refuse(f"expected at most {MAX_OPERANDS} inputs and outputs, but got {operands}")
-        if not program.tensors:
-            refuse("expected a result to depend on a tensor, which tells the device")
-        return Call(program, tuple(map(self._slot_of, writer.inputs.values())), targets)
+        inputs = [
+            x.slot if x.slot is not None else self._slot_of(x) for x in writer.inputs.values()
+        ]
+        return Call(program, tuple(inputs), targets)

@@ -6,11 +6,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
 from singe_ops._fuse.errors import refuse
-from singe_ops._fuse.host import Host
-from singe_ops._fuse.nodes import Node, in_order
+from singe_ops._fuse.host import Host, shape_of
+from singe_ops._fuse.nodes import Node, View, in_order
 from singe_ops._fuse.numbers import Number, combine, pinned
 
 
@@ -29,9 +27,18 @@ class Shapes:
         self._constants[slot] = parameter
         return slot
 
-    def parameters(self, node: Node) -> list[Any]:
-        slots = node.view.parameters if node.view else ()
-        return [self._constants.get(slot, Number(self._host, slot)) for slot in slots]
+    def parameters(self, view: View | None) -> list[Any]:
+        return list(map(self._in_slot, view.parameters if view else ()))
+
+    def _in_slot(self, slot: int) -> Any:
+        return self._constants.get(slot, Number(self._host, slot))
+
+    def bounds(self, node: Node) -> tuple[Any, Any]:
+        """Where a slice starts and ends, within its dim."""
+        dim, start, stop, _ = self.parameters(node.view)
+        size = self.of(node.arguments[0])[dim]
+        first = 0 if start is None else on_host(_clamped, start, size)
+        return first, size if stop is None else on_host(_clamped, stop, size)
 
     def of(self, node: Node) -> tuple[Any, ...]:
         if node not in self._known:
@@ -40,12 +47,11 @@ class Shapes:
 
     def _work_out(self, node: Node) -> Sequence[Any]:
         host, dims = self._host, range(-(node.rank or 0), 0)
+        if node.slot is not None and node.operation == "iota":
+            return [self._in_slot(node.slot)] + [1] * (len(dims) - 1)
         if node.slot is not None:
-            if node.operation == "iota":
-                return [self._constants.get(node.slot, Number(host, node.slot))] + [1] * len(
-                    dims[1:]
-                )
-            return [Number(host, host.apply(_size_of, node.slot, dim)) for dim in dims]
+            shape = host.apply(shape_of, node.slot, None) if dims else 0
+            return [Number(host, host.apply(operator.getitem, shape, dim)) for dim in dims]
         if node.view:
             return self._of_step(node, node.view.kind, list(self.of(node.arguments[0])))
         if node.reduces:
@@ -55,10 +61,9 @@ class Shapes:
         return [functools.reduce(_broadcast, sizes) for sizes in along]
 
     def _of_step(self, node: Node, kind: str, sizes: list[Any]) -> Sequence[Any]:
-        match kind, self.parameters(node):
-            case "slice", [dim, start, stop, step]:
-                first = 0 if start is None else on_host(_clamped, start, sizes[dim])
-                end = sizes[dim] if stop is None else on_host(_clamped, stop, sizes[dim])
+        match kind, self.parameters(node.view):
+            case "slice", [dim, _, _, step]:
+                first, end = self.bounds(node)
                 sizes[dim] = (on_host(max, end - first, 0) + step - 1) // step
             case "select", [dim, _]:
                 del sizes[dim]
@@ -71,11 +76,13 @@ class Shapes:
             case "expand", new:
                 return [sizes[d] if new[d] == -1 else new[d] for d in range(-len(new), 0)]
             case "reshape", new:
-                return _inferred(new, math.prod(sizes))
+                return inferred(new, math.prod(sizes))
             case "flatten", [first, last]:
                 sizes[first : last + 1] = [math.prod(sizes[first : last + 1])]
             case "unflatten", [dim, *new]:
-                sizes[dim : dim + 1] = _inferred(new, sizes[dim])
+                sizes[dim : dim + 1] = inferred(new, sizes[dim])
+            case "seed", _:
+                return []
             case "concat", [dim]:
                 sizes[dim] = sum(self.of(part)[dim] for part in node.arguments)
         return sizes
@@ -92,20 +99,21 @@ def are_equal(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(first) == len(second) and all(_is_same(a, b) or a == b for a, b in pairs)
 
 
+def example(size: Any) -> Any:
+    """Its value in the call that is traced, for a guess that `are_equal` then checks."""
+    return size.host.values[size.slot] if isinstance(size, Number) else size
+
+
 def wrapped(dim: Any, rank: int) -> int:
     """Counted from the front. A 0-d tensor takes the dims of a 1-D one."""
-    dim, count = operator.index(pinned(dim)), max(rank, 1)
-    if not -count <= dim < count:
-        refuse(f"expected dim in [{-count}, {count - 1}], but got {dim}", IndexError)
-    return dim % count
+    index, count = operator.index(pinned(dim)), max(rank, 1)
+    if not -count <= index < count:
+        refuse(f"expected dim in [{-count}, {count - 1}], but got {index}", IndexError)
+    return index % count
 
 
 def _is_same(a: Any, b: Any) -> bool:
     return isinstance(a, Number) and isinstance(b, Number) and a.slot == b.slot
-
-
-def _size_of(tensor: torch.Tensor, dim: int) -> int:
-    return tensor.shape[dim]
 
 
 def _broadcast(a: Any, b: Any) -> Any:
@@ -122,6 +130,11 @@ def _clamped(index: int, size: int) -> int:
     return max(index + size, 0) if index < 0 else min(index, size)
 
 
-def _inferred(sizes: list[Any], total: Any) -> list[Any]:
+def inferred(sizes: list[Any], total: Any) -> list[Any]:
+    """With the size that a -1 stands for."""
     known = [size for size in sizes if size != -1]
+    if len(known) == len(sizes):
+        return sizes
+    if len(known) < len(sizes) - 1 or not math.prod(known):
+        refuse("cannot tell which size a -1 stands for", RuntimeError)
     return [total // math.prod(known) if size == -1 else size for size in sizes]

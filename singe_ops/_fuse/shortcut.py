@@ -5,12 +5,15 @@ shortcut is the same work unrolled for one signature. Its source holds only fixe
 numbers: every value, and so all that a user wrote, reaches it through its globals.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from singe_ops._fuse.host import Step as HostStep
+from singe_ops._fuse.host import shape_of
 from singe_ops._fuse.settings import settings
 from singe_ops._fuse.steps import Step
 from singe_ops._fuse.trace import Call, Trace
@@ -21,12 +24,16 @@ Shortcut: TypeAlias = Callable[[tuple[Any, ...]], Any]
 
 MISSED = object()
 
+_REMEMBERED_SHAPES = 64
+
+# Views bring much arithmetic among sizes, which is done once for each combination of shapes.
 _SOURCE = """\
+@remembered
+def from_shapes{parameters}:
+    {sized}
+
 def shortcut(args):
-    if len(args) != {count}:
-        return MISSED
-    {arguments} = args
-    if not ({guards}):
+    if settings() != {assumed}:
         return MISSED
     try:
         {steps}
@@ -52,68 +59,116 @@ def no_shortcut(args: tuple[Any, ...]) -> Any:
 
 def write_shortcut(trace: Trace, signature: tuple[Any, ...], assumed: Hashable) -> Shortcut:
     """For calls that `flatten` gives this `signature`, under the `assumed` settings."""
-    names: dict[str, Any] = {
-        "MISSED": MISSED,
-        "Tensor": Tensor,
-        "settings": settings,
-        "fused": ops.fused.default._op,  # without the frame of OpOverload.__call__
-        "assemble": trace.assemble,
-        "trace": trace,
-    }
-
-    def name(value: object) -> str:
-        names[f"value{len(names)}"] = value
-        return f"value{len(names) - 1}"
-
-    arguments, guards, leaf_count = [], [f"settings() == {name(assumed)}"], 0
-    for position, entry in enumerate(signature):
-        is_leaf = isinstance(entry, (type, tuple))
-        x = _slot(leaf_count) if is_leaf else f"option{position}"
-        match entry:
-            case (torch.dtype() as dtype, rank):
-                guards += [f"isinstance({x}, Tensor)", f"{x}.dtype is {name(dtype)}"]
-                guards.append(f"{x}.ndim == {name(rank)}")
-            case tuple():  # a container
-                return no_shortcut
-            case type():
-                guards.append(f"type({x}) is {name(entry)}")
-            case _:
-                guards += [f"type({x}) is {name(type(entry))}", f"{x} == {name(entry)}"]
-        arguments.append(x)
-        leaf_count += is_leaf
-
+    writer = _Writer()
+    writer.unpack("args", signature)
+    names, leaf_count = writer.names, writer.leaf_count
     # A slot is a local if an argument or a step fills it, and otherwise one of these globals.
     names |= {_slot(slot): value for slot, value in enumerate(trace.host.constants, leaf_count)}
-    steps = [
-        f"{_slot(target)} = {name(function)}({_slot(first)}, {_slot(second)})"
-        for target, function, first, second in trace.host.steps
-    ]
-
-    def statement(step: Step | Call) -> str:
-        if isinstance(step, Step):
-            return f"{_slot(step.target)} = {name(step.function)}{_slots(step.operands)}"
-        targets = _slots(step.targets) if step.targets else "outputs"
-        return (
-            f"{targets} = fused({name(step.text)}, {_slots(step.tensors)}, {_slots(step.numbers)})"
-        )
-
+    names |= {"assemble": trace.assemble, "trace": trace}
     if not trace.updated and trace.grad_mode is None:
         work = filter(None, (*trace.before, trace.call, *trace.after))
         ending = _ONLY_COMPUTES.format(
-            statements="; ".join(map(statement, work)), results=_slots(trace.results)
+            statements="; ".join(map(writer.statement, work)), results=_slots(trace.results)
         )
     else:
         ending = _ANY_TRACE.format(slots=_slots(range(leaf_count + len(trace.host.constants))))
+
+    first, shapes, sized, last = _by_use_of_shapes(trace.host.steps, leaf_count)
+    parameters, results = (_slots(step.target for step in steps) for steps in (shapes, sized))
     source = _SOURCE.format(
-        count=len(arguments),
-        arguments=_tuple(arguments),
-        guards=" and ".join(guards),
-        steps="; ".join(steps) or "pass",
+        parameters=parameters,
+        sized="; ".join([*map(writer.host_statement, sized), f"return {results}"]),
+        assumed=writer.name(assumed),
+        steps="\n        ".join(
+            [
+                *writer.lines,
+                *map(writer.host_statement, (*first, *shapes)),
+                *([f"{results} = from_shapes{parameters}"] if sized else []),
+                *map(writer.host_statement, last),
+            ]
+        ),
         ending=ending,
     )
     exec(compile(source, "<singe_ops.fuse>", "exec"), names)
     shortcut: Shortcut = names.pop("shortcut")  # or it would keep itself alive
     return shortcut
+
+
+def _by_use_of_shapes(steps: Sequence[HostStep], leaf_count: int) -> list[list[HostStep]]:
+    """Those that need no shape, that ask for one, that need only shapes, and the others."""
+    groups: list[list[HostStep]] = [[], [], [], []]
+    group_of = dict.fromkeys(range(leaf_count), 0)
+    for step in steps:
+        used = {group_of[slot] for slot in (step.first, step.second) if slot in group_of}
+        if used <= {0}:
+            group_of[step.target] = int(step.function is shape_of)
+        else:
+            group_of[step.target] = 2 if used <= {1, 2} else 3
+        groups[group_of[step.target]].append(step)
+    return groups
+
+
+class _Writer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.leaf_count = 0
+        self.names: dict[str, Any] = {
+            "MISSED": MISSED,
+            "Tensor": Tensor,
+            "settings": settings,
+            "remembered": functools.lru_cache(_REMEMBERED_SHAPES),
+            "fused": ops.fused.default._op,  # without the frame of OpOverload.__call__
+        }
+
+    def name(self, value: object) -> str:
+        name = f"value{len(self.names)}"
+        self.names[name] = value
+        return name
+
+    def unpack(self, items: str, signature: tuple[Any, ...]) -> None:
+        """Writes the lines that put the leaves of `items` in their slots, and check their types."""
+        line, variables, name = len(self.lines), [], self.name
+        self.lines.append("")
+        for entry in signature:
+            x = f"item{len(self.lines)}"
+            match entry:
+                case (torch.dtype() as dtype, rank):
+                    x = self._next_leaf()
+                    kind = f"isinstance({x}, Tensor)"
+                    self._require(f"{kind} and {x}.dtype is {name(dtype)} and {x}.ndim == {rank:d}")
+                case (kind, inner):
+                    self._require(f"type({x}) is {name(kind)}")
+                    self.unpack(x, inner)
+                case (kind, keys, inner):
+                    self._require(f"type({x}) is {name(kind)} and tuple({x}) == {name(keys)}")
+                    self.unpack(f"{x}.values()", inner)
+                case type():
+                    x = self._next_leaf()
+                    self._require(f"type({x}) is {name(entry)}")
+                case _:
+                    self._require(f"type({x}) is {name(type(entry))} and {x} == {name(entry)}")
+            variables.append(x)
+        self.lines[line] = f"{_tuple(variables)} = {items}"
+
+    def _next_leaf(self) -> str:
+        self.leaf_count += 1
+        return _slot(self.leaf_count - 1)
+
+    def _require(self, condition: str) -> None:
+        self.lines.append(f"if not ({condition}): return MISSED")
+
+    def host_statement(self, step: HostStep) -> str:
+        target, first, second = map(_slot, (step.target, step.first, step.second))
+        if step.function is shape_of:
+            return f"{target} = {first}.shape"
+        return f"{target} = {self.name(step.function)}({first}, {second})"
+
+    def statement(self, step: Step | Call) -> str:
+        if isinstance(step, Step):
+            return f"{_slot(step.target)} = {self.name(step.function)}{_slots(step.operands)}"
+        targets = _slots(step.targets) if step.targets else "outputs"
+        operands = f"{_slots(step.tensors)}, {_slots(step.numbers)}"
+        return f"{targets} = fused({self.name(step.text)}, {operands})"
 
 
 def _slot(slot: int) -> str:

@@ -1,8 +1,9 @@
 """What the host does to real tensors around a function's programs: views, and a few copies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from singe_ops._ops.overloads import ops
@@ -10,7 +11,7 @@ from singe_ops._ops.overloads import ops
 
 class Step(NamedTuple):
     target: int
-    function: Callable[..., Tensor]
+    function: Callable[..., Any]
     operands: tuple[int, ...]
 
     def run(self, slots: list[Any]) -> None:
@@ -19,6 +20,10 @@ class Step(NamedTuple):
 
 def _slice(x: Tensor, dim: int, start: int | None, stop: int | None, step: int) -> Tensor:
     return x[(slice(None),) * dim + (slice(start, stop, step),)]
+
+
+def split(x: Tensor, dim: int, *lengths: int) -> Sequence[Tensor]:
+    return x.split_with_sizes(lengths, dim)
 
 
 def _concat(*operands: Any) -> Tensor:
@@ -39,20 +44,21 @@ def _scatter(old: Tensor, new: Tensor, views: tuple[tuple[str, int], ...], *rest
 # Dims count from the front.
 STEPS: dict[str, Callable[..., Tensor]] = {
     "slice": _slice,
-    "select": lambda x, dim, index: x.select(dim, index),
-    "unsqueeze": lambda x, dim: x.unsqueeze(dim),
+    "select": torch.select,
+    "unsqueeze": torch.unsqueeze,
     "squeeze": lambda x, *dims: x.squeeze(dims),
     "permute": lambda x, *dims: x.permute(dims),
     "expand": lambda x, *sizes: x.expand(sizes),
     "view": lambda x, *sizes: x.view(sizes),
     "reshape": lambda x, *sizes: x.reshape(sizes),
-    "flatten": lambda x, first, last: x.flatten(first, last),
-    "unflatten": lambda x, dim, *sizes: x.unflatten(dim, sizes),
-    "contiguous": lambda x: x.contiguous(),
+    "flatten": torch.flatten,
+    "unflatten": lambda x, dim, *sizes: torch.unflatten(x, dim, sizes),
+    "contiguous": lambda x: x if x.is_contiguous() else ops.materialize.default(x),
     "detach": lambda x: x.detach(),
     "data": lambda x: x.data,
     "concat": _concat,
     "scatter": _scatter,
+    "seed": lambda x: torch.randint(2**62, (), device=x.device),
 }
 
 # Strides decide whether these give a view or a copy, and a trace does not know them.

@@ -122,7 +122,7 @@ class Trace:
         return copies
 
     def _update_from_copies(self, call: Call, slots: list[Any], read: list[Any]) -> list[Tensor]:
-        made = []
+        made: list[int] = []
         for step in self.before:
             step.run(read)
             made += step.targets if isinstance(step, Call) else [step.target]

@@ -126,7 +126,8 @@ class Tracer(TorchFunctionMode):
             return type(node)(list(map(Value.of, node)))
         if destination is not None:
             return self._update(destination, node, name)
-        if name in MAY_ALIAS and node is subject.node and not _asks_for_copy(args, options):
+        may_alias = name in MAY_ALIAS or "dropout" in name
+        if may_alias and node is subject.node and not _asks_for_copy(args, options):
             return subject
         return Value.of(node)
 
@@ -166,6 +167,8 @@ class Tracer(TorchFunctionMode):
             return graph.convert(node, dtype) if node.dtype.is_floating_point else node
 
         result = restoring(lambda: setattr(self, "_is_in_composite", was_in_composite), run)
+        if result is bound.args[0]:
+            return nodes[0]
         return tuple(map(narrowed, result)) if isinstance(result, tuple) else narrowed(result)
 
     def _call(
@@ -276,7 +279,7 @@ class Tracer(TorchFunctionMode):
             updated=updated,
             to_destinations=tuple(to_destinations),
             destinations=tuple(destinations),
-            is_buffered=memory.needs_buffers(schedule.last_inputs),
+            is_buffered=memory.needs_buffers(schedule),
             results=tuple(results),
             layout=layout,
             constants=frozenset(self._graph.constants),

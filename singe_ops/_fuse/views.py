@@ -1,4 +1,4 @@
-"""How each of torch's views is written as the few kinds in `steps`, by the name that torch gives it.
+"""How each of torch's views is written as the few kinds in `steps`, by its name in torch.
 
 A rule takes the graph and then the function's own arguments. It returns the views that lead to the
 result, in a list, or a tuple of such lists if there are several results.
@@ -23,7 +23,7 @@ def _rank(a: Node) -> int:
     return a.rank or 0
 
 
-def _integers(given: Sequence[Any], named: dict[str, Any]) -> list[Any]:
+def integers(given: Sequence[Any], named: dict[str, Any]) -> list[Any]:
     """Sizes or dims, which may come one by one, in a sequence or under a keyword."""
     given = [*given, *named.values()]
     items = given[0] if len(given) == 1 and isinstance(given[0], (tuple, list)) else given
@@ -77,14 +77,14 @@ def _select(graph: Graph, a: Node, dim: Any, index: Any) -> Views:
 
 
 def _squeeze(graph: Graph, a: Node, *dims: Any, **named: Any) -> Views:
-    asked = _integers(dims, named) if dims or named else range(_rank(a))
+    asked = integers(dims, named) if dims or named else range(_rank(a))
     among = sorted({wrapped(dim, _rank(a)) for dim in asked})
     ones = [dim for dim in among if a.rank and graph.shapes.of(a)[dim] == 1]
     return [graph.describe("squeeze", *ones)] if ones else []
 
 
 def _permute(graph: Graph, a: Node, *dims: Any, **named: Any) -> Views:
-    order = [wrapped(dim, _rank(a)) for dim in _integers(dims, named)]
+    order = [wrapped(dim, _rank(a)) for dim in integers(dims, named)]
     if sorted(order) != list(range(_rank(a))):
         refuse(f"expected each of {a.rank} dims once, but got {order}", RuntimeError)
     return [graph.describe("permute", *order)]
@@ -103,7 +103,7 @@ def _t(graph: Graph, a: Node) -> Views:
 
 
 def _movedim(graph: Graph, a: Node, source: Any, destination: Any) -> Views:
-    old, new = ([wrapped(d, _rank(a)) for d in _integers([x], {})] for x in (source, destination))
+    old, new = ([wrapped(d, _rank(a)) for d in integers([x], {})] for x in (source, destination))
     order = [dim for dim in range(_rank(a)) if dim not in old]
     for position, dim in sorted(zip(new, old, strict=True)):
         order.insert(position, dim)
@@ -111,7 +111,7 @@ def _movedim(graph: Graph, a: Node, source: Any, destination: Any) -> Views:
 
 
 def _sized(kind: str) -> Callable[..., Views]:
-    return lambda graph, a, *sizes, **named: [graph.describe(kind, *_integers(sizes, named))]
+    return lambda graph, a, *sizes, **named: [graph.describe(kind, *integers(sizes, named))]
 
 
 def _sized_as(kind: str) -> Callable[..., Views]:
@@ -128,7 +128,7 @@ def _flatten(graph: Graph, a: Node, start_dim: Any = 0, end_dim: Any = -1) -> Vi
 
 
 def _unflatten(graph: Graph, a: Node, dim: Any, sizes: Any) -> Views:
-    return [graph.describe("unflatten", wrapped(dim, _rank(a)), *_integers([sizes], {}))]
+    return [graph.describe("unflatten", wrapped(dim, _rank(a)), *integers([sizes], {}))]
 
 
 def _split(

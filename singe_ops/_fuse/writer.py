@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 import torch
 
+from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.graph import Graph
 from singe_ops._fuse.nodes import Node, in_order
 from singe_ops._fuse.rewrites import Rewrites
@@ -34,6 +35,18 @@ class Writer:
         self._origins: dict[programs.Node, Node] = {}
         self._placements: dict[Node, Placement] = {}
         self._outputs = list(map(self._output, outputs))
+        if outputs and not any(node.operation == "tensor" for node in self.inputs):
+            self._tell_the_device(outputs)
+
+    def _tell_the_device(self, outputs: Sequence[Node]) -> None:
+        """Positions and 0-d tensors on the host do not, so the program gets an input that does."""
+        behind = [one for node in outputs for one in node.inputs]
+        if not behind:
+            refuse("expected a result to depend on a tensor, which tells the device")
+        rank, slot = max(behind)
+        kinds = {node.operation for node in self.inputs}
+        if "iota" in kinds or "scalar" not in kinds:
+            self._write((self._graph.tensors[slot], _dense(rank)))
 
     def program(self) -> Program:
         self.inputs = dict(sorted(self.inputs.items(), key=lambda item: item[1].order))
@@ -69,7 +82,7 @@ class Writer:
             elif node.reduces or node.is_view("squeeze", "unsqueeze"):
                 change = _inserted if node.is_view("unsqueeze") else _removed
                 inner = self._natural_placement(node.arguments[0])
-                placement = change(inner, self._graph.shapes.parameters(node))
+                placement = change(inner, self._graph.shapes.parameters(node.view))
             self._placements[node] = placement or _dense(rank)
         return self._placements[node]
 
@@ -102,7 +115,7 @@ class Writer:
             return None
         if node.is_view("squeeze", "unsqueeze") and source.rank:
             change = _inserted if node.is_view("squeeze") else _removed
-            inner = change(placement, self._graph.shapes.parameters(node))
+            inner = change(placement, self._graph.shapes.parameters(node.view))
             if inner is not None:
                 return [(source, inner)]
         moved = self._rewrites.at_inputs(node)
@@ -145,7 +158,7 @@ def _removed(placement: Placement, positions: Collection[int]) -> Placement | No
 
 
 def _inserted(placement: Placement, positions: Collection[int]) -> Placement | None:
-    """With a dim more at each of `positions`, which are those in the result. None if one is taken."""
+    """With a new dim at each of `positions`, as the result counts them. None if one is taken."""
     rest, dims = list(placement), [0]
     for position in reversed(range(len(placement) + len(positions))):
         dims.append(dims[-1] - 1 if position in positions else rest.pop())

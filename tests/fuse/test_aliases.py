@@ -73,7 +73,6 @@ def test_any_other_overlap_writes_nothing(function, views, requires_grad):
     [
         (first_, lambda x: (x, x.view(torch.int32))),
         (first_, lambda x: (x, x.detach())),
-        (lambda a, b: (a.add_(1), b * 2), lambda x: (x.view(1, 4), x)),
     ],
 )
 def test_the_same_memory_under_another_meaning_writes_nothing(function, views):
@@ -81,6 +80,11 @@ def test_the_same_memory_under_another_meaning_writes_nothing(function, views):
     with pytest.raises(RuntimeError, match="overlap"):
         fuse(function)(*views(x))
     assert x.tolist() == [1] * 4
+
+
+def test_a_result_may_have_fewer_dims_than_the_alias_that_is_updated():
+    x = torch.ones(4)
+    assert fuse(lambda a, b: (a.add_(1), b * 2))(x.view(1, 4), x)[1].tolist() == [4] * 4
 
 
 def test_memory_that_two_storages_share():

@@ -22,27 +22,24 @@ def error_of(function, *args):
 def test_an_error_names_the_line_of_the_operation():
     def helper(x):
         y = x + 1
-        return torch.nn.functional.softmax(y, -1)
+        return torch.sort(y)
 
     line = helper.__code__.co_firstlineno + 2
-    with pytest.raises(NotImplementedError, match=re.escape(f"`softmax` (at {__file__}:{line})")):
+    with pytest.raises(NotImplementedError, match=rf"`sort`.*{re.escape(__file__)}:{line}\)"):
         fuse(lambda x: helper(x) * 2)(torch.ones(3))
 
 
 def test_operations_that_cannot_be_fused():
     functions = [
         lambda x: x @ x,
-        lambda x: x[0],
-        lambda x: x.T,
-        lambda x: x.detach(),
-        lambda x: x + torch.rand(3),
+        lambda x: x[x > 0],
+        lambda x: x.view(torch.int32),
+        lambda x: x + torch.rand(3, device="meta"),
+        lambda x: x.flatten().add_(1),
         lambda x: x.round(decimals=2),
         lambda x: x.to("meta"),
-        lambda x: x.max(dim=1),
         lambda x: x if x > 0 else -x,
         lambda x: x * x.item(),
-        lambda x: x - x.mean(),
-        lambda x: x.sum(0).double().exp(),
         lambda x: torch.no_grad()(torch.sin)(x) * x,
         lambda x: {x.ndim},
         lambda x: torch.tensor(1.0),
@@ -50,18 +47,15 @@ def test_operations_that_cannot_be_fused():
     assert_expected_inline(
         "\n".join(map(error_of, functions)),
         """\
-NotImplementedError: singe_ops.fuse: cannot fuse `matmul` (at HERE)
-NotImplementedError: singe_ops.fuse: cannot fuse `__getitem__` (at HERE)
-NotImplementedError: singe_ops.fuse: cannot fuse `T` (at HERE)
-NotImplementedError: singe_ops.fuse: cannot fuse `detach` (at HERE)
-NotImplementedError: singe_ops.fuse: cannot fuse `rand` (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse `matmul`; call it outside the fused function, and pass its result (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse indexing by a tensor or a list; index outside, and pass the result (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse `view` with these arguments (at HERE)
+NotImplementedError: singe_ops.fuse: cannot make a tensor on meta, where no argument is; pass device=x.device (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse an update through `expand`, or through `reshape`, `flatten` or `contiguous`, which may give a copy; use `view` or `clone` (at HERE)
 NotImplementedError: singe_ops.fuse: cannot fuse `round` with these arguments (at HERE)
 NotImplementedError: singe_ops.fuse: cannot fuse a move from cpu to meta (at HERE)
-NotImplementedError: singe_ops.fuse: cannot fuse `max` over a dim, which has two results; use amax or argmax (at HERE)
 NotImplementedError: singe_ops.fuse: cannot read a tensor's value with `__bool__`, as a branch on it does; use torch.where (at HERE)
 NotImplementedError: singe_ops.fuse: cannot read a tensor's value with `item`, as a branch on it does; use torch.where (at HERE)
-NotImplementedError: singe_ops.fuse: cannot fuse `sub` after a reduction, which must come last (at HERE)
-NotImplementedError: singe_ops.fuse: cannot fuse `exp` after a reduction, which must come last (at HERE)
 NotImplementedError: singe_ops.fuse: cannot fuse a function of which only a part is under `no_grad` (at HERE)
 NotImplementedError: singe_ops.fuse: expected tensors, numbers, tuples, lists and dicts in the result, but got a set (at HERE)
 NotImplementedError: singe_ops.fuse: expected a result to depend on a tensor, which tells the device (at HERE)""",

@@ -1,5 +1,6 @@
 """Random programs, against the same function unfused."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from singe_ops import fuse
+from tests.support.random_functions import random_function
 
 # Each is bounded or grows slowly, so that a long chain stays well conditioned.
 SMOOTH = [
@@ -111,3 +113,40 @@ def test_promotion(backend, device):
         assert_close(fuse(function)(tensors, n), function(tensors, n), rtol=0, atol=0)
 
     run_examples(backend, test)
+
+
+def outcome(function, leaves, requires_grad):
+    """The results, what becomes of the arguments, and the gradients of all those."""
+    leaves = [leaf.clone().requires_grad_(requires_grad) for leaf in leaves]
+    args = [scattered(leaf).clone() for leaf in leaves]
+    results = [*function(*args), *args]
+    weights = (torch.arange(y.numel(), device=y.device).view(y.shape).cos() for y in results)
+    total = sum((y * weight).sum() for y, weight in zip(results, weights, strict=True))
+    return results, torch.autograd.grad(total, leaves) if requires_grad else ()
+
+
+def check_random_function(seed, updates, device):
+    function, shapes = random_function(seed, updates)
+    fused = fuse(function)
+    leaves = [torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes]
+    for requires_grad in (False, False, True):  # the second call takes the shortcut
+        try:
+            expected = outcome(function, leaves, requires_grad)
+        except RuntimeError as error:
+            assert updates and "modified" in str(error)  # torch had saved what was then updated
+            return
+        actual = outcome(fused, leaves, requires_grad)
+        assert_close(actual, expected, msg=lambda text: f"seed {seed}: {text}")
+
+
+@pytest.mark.parametrize("updates", [False, True])
+def test_views_joins_and_reductions(updates, backend, device):
+    for seed in range({"portable": 100, "emulator": 2, "cuda": 12}[backend]):
+        check_random_function(seed, updates, device)
+
+
+@pytest.mark.stress
+@pytest.mark.parametrize("updates", [False, True])
+def test_many_more_of_them(updates):
+    for seed in range(100, 3000):
+        check_random_function(seed, updates, "cpu")

@@ -5,7 +5,7 @@ branch whose gradient torch gives. A branch that is not taken must stay finite, 
 is multiplied by zero.
 """
 
-from singe_ops._fuse.composites import activations, losses, maths, norms
+from singe_ops._fuse.composites import activations, dropout, losses, maths, norms
 from singe_ops._fuse.composites.table import COMPOSITES, Composite
 
-__all__ = ["COMPOSITES", "Composite", "activations", "losses", "maths", "norms"]
+__all__ = ["COMPOSITES", "Composite", "activations", "dropout", "losses", "maths", "norms"]

@@ -6,7 +6,7 @@ from torch import Tensor
 from singe_ops._fuse.composites.table import composite
 from singe_ops._fuse.errors import refuse
 
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 @composite("_threshold", integers="kept")
@@ -32,15 +32,6 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01) -> Tensor:
 
 
 @composite()
-def rrelu(
-    input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False
-) -> Tensor:
-    if training:
-        refuse("cannot fuse `rrelu` in training, which is random; call it outside")
-    return leaky_relu(input, (lower + upper) / 2)
-
-
-@composite()
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     slopes = weight.reshape([-1, *[1] * (input.ndim - 2)] if input.ndim > 1 else [])
     return torch.where(input > 0, input, input * slopes)
@@ -58,7 +49,7 @@ def celu(input: Tensor, alpha: float = 1.0) -> Tensor:
 
 @composite()
 def selu(input: Tensor) -> Tensor:
-    return _SELU_SCALE * elu(input, _SELU_ALPHA)
+    return SELU_SCALE * elu(input, SELU_ALPHA)
 
 
 @composite()

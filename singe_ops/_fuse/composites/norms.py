@@ -10,7 +10,7 @@ from torch import Tensor
 from singe_ops._fuse.composites.table import composite
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.numbers import pinned
-from singe_ops._fuse.shapes import are_equal, on_host
+from singe_ops._fuse.shapes import are_equal
 
 
 def _shifted(x: Tensor, dim: int | None) -> Tensor:
@@ -59,7 +59,7 @@ def var_mean(
     dims = [dim] if isinstance(dim, int) else dim or range(input.ndim)
     squares = _centred(input, dim).square().sum(dim, keepdim=keepdim)
     count = math.prod(input.shape[one] for one in dims) if input.ndim else 1
-    freedom = on_host(torch.sym_max, count - correction, 0)
+    freedom = count - correction if count > correction else 0
     return squares / freedom, input.mean(dim, keepdim=keepdim)
 
 

@@ -1,0 +1,122 @@
+"""Writes the functions that make a tensor from sizes, out of the positions along its dims."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from singe_ops._fuse import randomness
+from singe_ops._fuse.conversions import require_fit
+from singe_ops._fuse.errors import refuse
+from singe_ops._fuse.graph import Graph
+from singe_ops._fuse.nodes import Node
+from singe_ops._fuse.numbers import Number
+from singe_ops._fuse.queries import device_of
+from singe_ops._fuse.views import integers
+
+_Draw = Callable[[Graph, Sequence[Any], Node, torch.dtype], Node]
+
+
+def _argument_on(graph: Graph, device: Any) -> Node:
+    """Programs run where their tensors are."""
+    wanted = torch.get_default_device() if device is None else torch.device(device)
+    for tensor in sorted(graph.tensors.values(), key=lambda node: -(node.rank or 0)):
+        found = device_of(graph, tensor)
+        if wanted in (found, torch.device(found.type)):
+            return tensor
+    refuse(f"cannot make a tensor on {wanted}, where no argument is; pass device=x.device")
+
+
+def _shape(sizes: Sequence[Any], size: Any) -> list[Any]:
+    shape = integers(sizes, {} if size is None else {"size": size})
+    if not all(one >= 0 for one in shape):
+        refuse("expected sizes that are not negative", RuntimeError)
+    return shape
+
+
+def _filled(graph: Graph, shape: Sequence[Any], value: Any, like: Node, dtype: torch.dtype) -> Node:
+    require_fit(value, dtype)
+    result = graph.cast(value, dtype)
+    for dim, size in enumerate(shape, -len(shape)):
+        result = graph.apply("expand", result, graph.iota(size, dim, like))
+    return result
+
+
+def _full(graph: Graph, size: Any, b: Any, *, dtype: Any = None, device: Any = None) -> Node:
+    natural = torch.get_default_dtype() if isinstance(b, float) else graph.node(b).dtype
+    return _filled(graph, _shape((), size), b, _argument_on(graph, device), dtype or natural)
+
+
+def _constant(value: float, graph: Graph, *sizes: Any, size: Any = None, **options: Any) -> Node:
+    return _full(graph, _shape(sizes, size), value, **options)
+
+
+def _new_full(
+    graph: Graph, a: Node, size: Any, b: Any, *, dtype: Any = None, device: Any = None
+) -> Node:
+    like = a if device is None else _argument_on(graph, device)
+    return _filled(graph, _shape((), size), b, like, dtype or a.dtype)
+
+
+def _new_constant(
+    value: int, graph: Graph, a: Node, *sizes: Any, size: Any = None, **options: Any
+) -> Node:
+    return _new_full(graph, a, _shape(sizes, size), value, **options)
+
+
+def _arange(
+    graph: Graph,
+    start: Any = 0,
+    b: Any = None,
+    step: Any = 1,
+    *,
+    dtype: Any = None,
+    device: Any = None,
+) -> Node:
+    start, end = (0, start) if b is None else (start, b)
+    if not all(isinstance(x, (int, float)) for x in (start, end, step)):
+        refuse("expected numbers for `arange`, since a size cannot depend on a tensor's value")
+    if step == 0 or (end - start) * step < 0:
+        refuse("expected a step that leads from the start of `arange` to its end", RuntimeError)
+    is_whole = all(isinstance(x, int) for x in (start, end, step))
+    dtype = dtype or (torch.int64 if is_whole else torch.get_default_dtype())
+    if not (is_whole or dtype.is_floating_point):
+        refuse("cannot fuse an `arange` of integers from floats; pass integers")
+    length = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
+    values = graph.iota(length, -1, _argument_on(graph, device))
+    values = values if is_whole else graph.convert(values, torch.float64)
+    if isinstance(step, Number) or step != 1:
+        values = graph.apply("mul", values, step)
+    if isinstance(start, Number) or start != 0:
+        values = graph.apply("add", values, start)
+    return graph.convert(values, dtype)
+
+
+def _random(
+    draw: _Draw, graph: Graph, *sizes: Any, size: Any = None, dtype: Any = None, device: Any = None
+) -> Node:
+    like = _argument_on(graph, device)
+    return draw(graph, _shape(sizes, size), like, dtype or torch.get_default_dtype())
+
+
+def _random_like(
+    draw: _Draw, graph: Graph, a: Node, *, dtype: Any = None, device: Any = None
+) -> Node:
+    return draw(graph, graph.shapes.of(a), a, dtype or a.dtype)
+
+
+FACTORIES: dict[str, Callable[..., Node]] = {
+    "arange": _arange,
+    "full": _full,
+    "new_full": _new_full,
+    **dict.fromkeys(["zeros", "empty"], partial(_constant, 0.0)),
+    **dict.fromkeys(["new_zeros", "new_empty"], partial(_new_constant, 0)),
+    "ones": partial(_constant, 1.0),
+    "new_ones": partial(_new_constant, 1),
+    "rand": partial(_random, randomness.uniform),
+    "randn": partial(_random, randomness.normal),
+    "rand_like": partial(_random_like, randomness.uniform),
+    "randn_like": partial(_random_like, randomness.normal),
+}
