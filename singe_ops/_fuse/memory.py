@@ -71,8 +71,8 @@ class Memory:
                 "`contiguous`, which may give a copy; use `view` or `clone`"
             )
         if may_copy:  # which makes no difference, if the others are never used again
-            for other in (whole, *self._views.pop(id(whole))):
-                other.is_stale = other is not destination
+            for sharer in (whole, *self._views.pop(id(whole))):
+                sharer.is_stale = sharer is not destination
             destination.node, destination.viewed, destination.views = node, None, ()
             return
         if any(view.kind in DETACHES for view in views):
