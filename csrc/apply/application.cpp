@@ -27,8 +27,38 @@ Shape result_shape(const Application& application, const ProgramOutput& output,
     return dense_shape(squeezed(sizes, output.squeezed));
   const TensorRefs tensors = tensors_among(application, output.direct.inputs);
   if (application.strides == Strides::kLikeInput) return shape_like(*tensors[0]);
-  const size_t operands = output.direct.inputs.size() + output.direct.reductions.size();
+  const Dependencies& direct = output.direct;
+  const size_t operands = direct.inputs.size() + direct.reductions.size() + direct.gathers.size();
   return shape_following(sizes, tensors, tensors.size() < operands);
+}
+
+// Takes the tables of gathers out of `operands`. A destination may overlap those in any way.
+TensorRefs take_tables(const Application& application, c10::Device device, TensorRefs& operands) {
+  TensorRefs tables;
+  for (const ProgramGather& gather : application.program->gathers) {
+    const TensorRefs pair = tensors_among(application, std::array{gather.table, gather.index});
+    for (const Tensor* tensor : pair) {
+      SINGE_REQUIRE(tensor->device() == device, "expected the table and the index of a gather on ",
+                    device, ", but got ", tensor->device());
+    }
+    tables.push_back(pair[0]);
+    operands.erase(std::remove(operands.begin(), operands.end(), pair[0]), operands.end());
+  }
+  return tables;
+}
+
+// Any thread may read any element of a table, so a result that is one is written afterwards.
+void launch_beside_tables(Backend& backend, const Application& application, const Shapes& shapes,
+                          c10::ArrayRef<Tensor> results, const TensorRefs& tables) {
+  Tensors written;
+  for (const Tensor& result : results) {
+    const auto is_read = [&](const Tensor* table) { return may_share_memory(*table, result); };
+    written.push_back(std::ranges::any_of(tables, is_read) ? allocate_like(result) : result);
+  }
+  launch(backend, application, shapes, written);
+  for (size_t index = 0; index < results.size(); ++index) {
+    if (!written[index].is_same(results[index])) copy_into(results[index], written[index]);
+  }
 }
 
 }  // namespace
@@ -74,6 +104,7 @@ void run(Call& call, const Application& application) {
     if (operand->isTensor()) all.push_back(&operand->toTensor());
   }
   const c10::Device device = common_device(all, true);
+  const TensorRefs tables = take_tables(application, device, all);
   const Shapes shapes(application);
   check_reductions(application, shapes);
   for (const ProgramOutput& output : application.program->outputs) {
@@ -81,9 +112,11 @@ void run(Call& call, const Application& application) {
     call.result(result_shape(application, output, sizes), scalar_type_of(output.dtype), device,
                 {all, is_elementwise(output, sizes)});
   }
-  solve_or_decompose(
-      device, [&](Backend& backend) { launch(backend, application, shapes, call.results); },
-      [&] { evaluate_portably(application, call.results); });
+  const auto solve = [&](Backend& backend) {
+    tables.empty() ? launch(backend, application, shapes, call.results)
+                   : launch_beside_tables(backend, application, shapes, call.results, tables);
+  };
+  solve_or_decompose(device, solve, [&] { evaluate_portably(application, call.results); });
 }
 
 Problem describe_copy(const Tensor& destination, const Tensor& source) {

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "program/gathers.h"
 #include "tensor/dtypes.h"
 
 namespace singe {
@@ -23,6 +24,16 @@ Operand input_operand(const IValue& value, ProgramInput input, c10::Device devic
   return operand;
 }
 
+void add_gather(Problem& problem, const Application& application, const ProgramGather& gather) {
+  const auto operand = [&](int input) {
+    return operand_of(application.operands[input]->toTensor(),
+                      application.program->inputs[input].dtype, problem.rank());
+  };
+  const auto sizes = application.operands[gather.table]->toTensor().sym_sizes();
+  add_gathered(problem, operand(gather.table), operand(gather.index), std::countr_zero(gather.dim),
+               size_along(sizes, gather.dim).expect_int(), gather.wraps);
+}
+
 Operand output_operand(const Tensor& result, const ProgramOutput& output, int rank) {
   Operand operand = operand_of(result, output.dtype, rank);
   if (!output.squeezed) return operand;
@@ -30,6 +41,18 @@ Operand output_operand(const Tensor& result, const ProgramOutput& output, int ra
   for (int dim = 0, next = 0; dim < rank; ++dim)
     operand.view.strides[dim] = dim < 64 && output.squeezed >> dim & 1 ? 0 : own[next++];
   return operand;
+}
+
+Problem describe_with_gathers(const Application& application, c10::IntArrayRef box,
+                              c10::Device device) {
+  const Program& program = *application.program;
+  const auto& [launched, sources] = with_gathers_as_inputs(program);
+  Problem problem = problem_over(*launched, box);
+  for (const int i : sources)
+    problem.operands.push_back(
+        input_operand(*application.operands[i], program.inputs[i], device, box.size()));
+  for (const ProgramGather& gather : program.gathers) add_gather(problem, application, gather);
+  return problem;
 }
 
 void mark_reduced_dims(Problem& problem, const Node& reduction) {
@@ -148,8 +171,7 @@ void launch_in_turn(Backend& backend, const Application& application,
         });
       };
       const bool defers = std::any_of(parts.begin() + g + 1, parts.end(), reads_it);
-      written.push_back(defers ? allocate(shape_like(result), result.scalar_type(), result.device())
-                               : result);
+      written.push_back(defers ? allocate_like(result) : result);
       if (defers) deferred.emplace_back(result, written.back());
     }
     launch(backend, parts[g], written);
@@ -164,6 +186,7 @@ Problem describe_inputs(const Application& application, c10::IntArrayRef box, c1
   // An input that nothing reads need not broadcast, so it must not reach the planner.
   if (!program.reads_every_input)
     return describe_inputs(applying(without_expands(program), application.operands), box, device);
+  if (!program.gathers.empty()) return describe_with_gathers(application, box, device);
   Problem problem = problem_over(program, box);
   for (size_t i = 0; i < program.inputs.size(); ++i)
     problem.operands.push_back(

@@ -18,6 +18,11 @@ void launch(Backend& backend, const Application& application, const Shapes& shap
 bool launch_by_rows(Backend& backend, const Application& application, const Shapes& shapes,
                     const Sizes& box, c10::ArrayRef<Tensor> results);
 
+// A temporary to stand in for `result`.
+inline Tensor allocate_like(const Tensor& result) {
+  return allocate(shape_like(result), result.scalar_type(), result.device());
+}
+
 // What a launch over `box` asks of the planner, but for the roles of its dims.
 Problem describe(const Application& application, c10::IntArrayRef box,
                  c10::ArrayRef<Tensor> results);

@@ -35,9 +35,13 @@ class Linearization {
     TensorFlags read(tensor_count_);
     PullbackRequest request = request_for(wanted);
     const auto mark = [&] {
-      const std::optional<Subprogram>& computed = pullback(request).computed;
-      if (!computed) return;
-      for (const size_t source : computed->sources) {
+      const Pullback& derived = pullback(request);
+      for (size_t index = 0; index < program_.gathers.size(); ++index) {
+        if (derived.gather_places[index] >= 0)
+          read[tensor_index_[program_.gathers[index].index]] = true;
+      }
+      if (!derived.computed) return;
+      for (const size_t source : derived.computed->sources) {
         if (source < numbers_.size()) {
           if (tensor_index_[source] >= 0) read[tensor_index_[source]] = true;
         } else if (const size_t result = source - numbers_.size();
@@ -76,7 +80,7 @@ class Linearization {
     for (size_t o = 0; o < program_.outputs.size(); ++o)
       arguments.push_back(unsqueezed(gradients[o], o));
 
-    const auto& [computed, counts, places] = pullback(request);
+    const auto& [computed, counts, places, gather_places] = pullback(request);
     for (const auto& [index, dims] : counts) {
       SymInt count = 1;
       for (DimMask rest = dims; rest; rest &= rest - 1)
@@ -84,15 +88,27 @@ class Linearization {
       arguments.push_back(count);
     }
     const Tensors outputs = computed ? call_derived(*computed, arguments) : Tensors();
-    Tensors results(tensor_count_);
-    for (size_t input = 0; input < places.size(); ++input) {
-      if (places[input] < 0) continue;
-      const size_t place = places[input];
+    const auto gradient_at = [&](size_t place, const Sizes& sizes) {
       const Tensor& gradient = place < arguments.size() ? arguments[place].toTensor()
                                                         : outputs[place - arguments.size()];
-      const bool is_whole = same_sizes(gradient.sym_sizes(), input_sizes_[input]);
-      results[tensor_index_[input]] =
-          is_whole ? gradient : gradient.expand_symint(input_sizes_[input]);
+      return same_sizes(gradient.sym_sizes(), sizes) ? gradient : gradient.expand_symint(sizes);
+    };
+    Tensors results(tensor_count_);
+    for (size_t input = 0; input < places.size(); ++input) {
+      if (places[input] >= 0)
+        results[tensor_index_[input]] = gradient_at(places[input], input_sizes_[input]);
+    }
+    for (size_t at = 0; at < gather_places.size(); ++at) {
+      if (gather_places[at] < 0) continue;
+      const auto& [node, table, index, dim, wraps] = program_.gathers[at];
+      const c10::SymIntArrayRef sizes = input_sizes_[table];
+      const Tensor terms =
+          gradient_at(gather_places[at], gathered_sizes(sizes, input_sizes_[index], dim));
+      const Tensor sums =
+          call_op("_gather_backward",
+                  {terms, arguments[index], -1 - std::countr_zero(dim), sizes, wraps})[0];
+      Tensor& total = results[tensor_index_[table]];
+      total = total.defined() ? total + sums : sums;
     }
     return results;
   }
@@ -122,8 +138,10 @@ class Linearization {
  private:
   // As `PullbackRequest` numbers them.
   const Sizes& shape(size_t index) const {
-    const size_t outputs = shapes_.outputs.size();
-    return index < outputs ? shapes_.outputs[index] : shapes_.reductions[index - outputs];
+    const size_t outputs = shapes_.outputs.size(), values = outputs + shapes_.reductions.size();
+    return index < outputs  ? shapes_.outputs[index]
+           : index < values ? shapes_.reductions[index - outputs]
+                            : input_sizes_[index - values];
   }
 
   bool is_among(const TensorFlags& flags, int input) const {

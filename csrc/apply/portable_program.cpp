@@ -29,6 +29,23 @@ at::Scalar constant_of(const Node& node) {
                                    : at::Scalar(int64_t(node.payload));
 }
 
+Tensor portable_gather(const Node& node, const Tensor& table, const Tensor& index) {
+  const int from_end = std::bit_width(node.payload);
+  const Sizes sizes = gathered_sizes(table.sym_sizes(), index.sym_sizes(), node.payload);
+  Sizes picked = sizes;
+  broadcast_with(picked, Sizes(from_end, 1));
+  Sizes whole = picked;
+  const int dim = whole.size() - from_end;
+  const SymInt& length = whole[dim] = size_along(table.sym_sizes(), node.payload);
+  Tensor positions = index.to(at::kLong);
+  // One that is too low stays as it is, for the error to name.
+  if (node.op == Op::index)
+    positions = at::where(positions.lt(0) & positions.ge(-length), positions + length, positions);
+  const ScalarType type = table.scalar_type();
+  const Tensor bits = viewed_as(table, gatherable_as(type)).expand_symint(whole);
+  return viewed_as(bits.gather(dim, positions.expand_symint(picked)), type).view_symint(sizes);
+}
+
 // Nodes that depend on plain numbers alone are computed at once, on the CPU and out of any tracer's
 // sight: not every device has float64, and a compiler should see constants.
 class Interpreter {
@@ -112,6 +129,7 @@ class Interpreter {
       return portable_reduction(node, program_.nodes[node.args[0]].dtype, placed(node.args[0]),
                                 order);
     }
+    if (node.gathers()) return portable_gather(node, values_[node.args[0]], values_[node.args[1]]);
     const DType dtype = program_.nodes[node.arguments().back()].dtype;
     const auto argument = [&](NodeId id) { return is_constant_.back() ? values_[id] : placed(id); };
     if (node.op == Op::cast) return convert(values_[node.args[0]], dtype, node.dtype);

@@ -21,6 +21,11 @@ Sizes broadcast(const Application& application, const Shapes& known, const Depen
     if (program.inputs[input].kind == Kind::iota)
       broadcast_with(sizes, input_sizes(application, input));
   }
+  for (const int index : direct.gathers) {
+    const ProgramGather& gather = program.gathers[index];
+    broadcast_with(sizes, gathered_sizes(input_sizes(application, gather.table),
+                                         input_sizes(application, gather.index), gather.dim));
+  }
   for (const int index : direct.reductions) {
     const DimMask dims = program.node_of(program.reductions[index]).payload;
     broadcast_with(sizes, reduced(known.reductions[index], dims));
@@ -70,6 +75,15 @@ Sizes reduced(Sizes sizes, DimMask dims) {
   for (int dim = 0, rank = sizes.size(); dim < rank; ++dim) {
     if (has_dim(dims, dim, rank)) sizes[dim] = 1;
   }
+  return sizes;
+}
+
+Sizes gathered_sizes(c10::SymIntArrayRef table, c10::SymIntArrayRef index, DimMask dim) {
+  Sizes sizes = reduced(Sizes(table), dim);
+  broadcast_with(sizes, index);
+  SINGE_REQUIRE_AS(BadIndex,
+                   !is_zero(size_along(table, dim)) || std::ranges::any_of(sizes, is_zero),
+                   "expected elements along the dim of a gather, but got a table of shape ", table);
   return sizes;
 }
 

@@ -25,6 +25,9 @@ DimMask varying_dims(c10::SymIntArrayRef sizes);
 // With size 1 along `dims`.
 Sizes reduced(Sizes sizes, DimMask dims);
 
+// Of a gather along `dim`. Refuses one that has no element to pick.
+Sizes gathered_sizes(c10::SymIntArrayRef table, c10::SymIntArrayRef index, DimMask dim);
+
 // Without `dims`, which must have size 1.
 Sizes squeezed(const Sizes& sizes, DimMask dims);
 

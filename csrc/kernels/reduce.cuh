@@ -6,8 +6,8 @@
 // order: one launch, and the same bits every time.
 #pragma once
 
+#include "gathered.cuh"
 #include "matrix.cuh"
-#include "operand.cuh"
 #include "rendezvous.cuh"
 #include "rescaled.cuh"
 

@@ -8,8 +8,8 @@
 // many rows in turn, and leaves its own sums for a reduction to finish.
 #pragma once
 
+#include "gathered.cuh"
 #include "matrix.cuh"
-#include "operand.cuh"
 #include "row_group.cuh"
 
 namespace singe {

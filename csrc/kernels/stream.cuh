@@ -6,7 +6,7 @@
 #pragma once
 
 #include "concatenated.cuh"
-#include "operand.cuh"
+#include "gathered.cuh"
 #include "pad_gradient.cuh"
 #include "padded.cuh"
 

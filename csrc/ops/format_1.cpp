@@ -32,7 +32,8 @@ class Format1Parser final : public Parser {
       return builder_->input({DType::I64, Kind::iota, kRowDim});
     }
     const std::optional<Op> op = operation_named(name);
-    if (name == "iota" || (op && traits(*op).reduces())) expected("an operation", name);
+    const bool has_dims = op && (traits(*op).reduces() || traits(*op).gathers());
+    if (name == "iota" || has_dims) expected("an operation", name);
     return Parser::definition(name);
   }
 

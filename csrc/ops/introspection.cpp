@@ -38,6 +38,7 @@ void list_operations(const c10::OperatorHandle&, torch::jit::Stack* stack) {
     rows.push_back(record({{"name", std::string(row.name)},
                            {"arity", row.arity},
                            {"reduces", row.reduces()},
+                           {"gathers", row.gathers()},
                            {"linear", linear},
                            {"autocast", std::string(row.autocast)},
                            {"is_op", row.is_op}}));
@@ -77,7 +78,7 @@ void read_program(const c10::OperatorHandle&, torch::jit::Stack* stack) {
                             : node.dtype == DType::F64 ? IValue(constant_value(node))
                             : node.dtype == DType::I64 ? IValue(int64_t(node.payload))
                                                        : IValue(node.payload != 0);
-    add(traits(node.op).name, node.dtype, arguments, node.reduces() ? node.payload : 0, constant);
+    add(traits(node.op).name, node.dtype, arguments, node.dims(), constant);
   }
   for (const ProgramOutput& output : program.outputs)
     outputs.push_back(

@@ -79,9 +79,7 @@ void write_portably(const Write& write, const IValue& where) {
   const Tensor source =
       places.new_full_symint(sizes, -1).scatter(-1, places, tokens).slice_symint(-1, 0, capacity);
   const Tensor column = source.unsqueeze(-2).unsqueeze(-1).expand_as(cache);
-  // As bits, since `gather` lacks some of the dtypes that only move, and changes the NaNs of
-  // halves.
-  const ScalarType bits = cache.element_size() == 2 ? at::kShort : movable_as(cache.scalar_type());
+  const ScalarType bits = gatherable_as(cache.scalar_type());
   const Tensor gathered =
       viewed_as(entries.to(cache.scalar_type()), bits).gather(2, column.clamp_min(0));
   cache.copy_(

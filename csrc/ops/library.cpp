@@ -10,6 +10,7 @@ void define_pad(Registry&);
 void define_elementwise(Registry&);
 void define_reductions(Registry&);
 void define_fused(Registry&);
+void define_gather_backward(Registry&);
 void define_norms(Registry&);
 void define_rope(Registry&);
 void define_kv_append(Registry&);
@@ -26,6 +27,7 @@ TORCH_LIBRARY(singe, library) {
   define_elementwise(registry);
   define_reductions(registry);
   define_fused(registry);
+  define_gather_backward(registry);
   define_norms(registry);
   define_rope(registry);
   define_kv_append(registry);

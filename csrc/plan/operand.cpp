@@ -19,6 +19,16 @@ Runs strided_runs(const Problem& problem, const Operand& operand) {
           boundaries};
 }
 
+// Each row may be at another position, which only `positions` knows.
+Runs indexed_runs(const Problem& problem, const Operand& table, const Operand& positions) {
+  Runs runs = strided_runs(problem, table);
+  runs.length = std::min(runs.length, Merged(problem, positions.view).sizes[0]);
+  runs.boundaries |= problem.dims[0].size;
+  runs.starts |= runs.boundaries | table.view.indexed_stride;
+  if (positions.view.strides[0] != 0) runs.stride = -1;
+  return runs;
+}
+
 Runs concatenated_runs(const Problem& problem, const Operand& operand) {
   const Dim& inner = problem.dims[0];
   const bool cuts_rows = inner.role == Role::kConcatenated;
@@ -131,24 +141,31 @@ void add_padded(Launch& launch, const Problem& problem, const Operand& operand) 
 }
 
 void add_layout(Launch& launch, const Problem& problem, const Operand& operand, int packed_rank) {
-  const auto add_plain = [&] {
-    packed_rank ? add_matrix(launch, problem, operand, packed_rank)
-                : add_strided(launch, problem, operand);
+  const auto add_plain = [&](const Operand& plain) {
+    packed_rank ? add_matrix(launch, problem, plain, packed_rank)
+                : add_strided(launch, problem, plain);
   };
   launch.align(8);
   switch (operand.layout) {
     case Layout::kConcatenated: add_concatenated(launch, problem, operand); break;
     case Layout::kPadded:
     case Layout::kPadGradient: add_padded(launch, problem, operand); break;
-    case Layout::kIota: launch.spell("Iota<"), add_plain(), launch.spell(">"); break;
+    case Layout::kIota: launch.spell("Iota<"), add_plain(operand), launch.spell(">"); break;
     case Layout::kIndexed:
-      launch.spell("Indexed<"), add_plain(), launch.spell(", ");
+      launch.spell("Indexed<"), add_plain(operand), launch.spell(", ");
       add_strided(launch, problem, problem.inputs().back());
       launch.spell(">");
       launch.put_index(operand.view.extent);
       launch.put_index(operand.view.indexed_stride);
       break;
-    default: add_plain();
+    case Layout::kGathered:
+      launch.spell("Gathered<"), add_plain(table_of(operand));
+      launch.spell(", "), add_plain(index_of(operand));
+      launch.spell(operand.border == Border::kCircular ? ", true>" : ", false>");
+      launch.put_index(operand.view.extent);
+      launch.put_index(operand.view.indexed_stride);
+      break;
+    default: add_plain(operand);
   }
   launch.align(8);
 }
@@ -185,14 +202,8 @@ Runs runs_of(const Problem& problem, const Operand& operand) {
     case Layout::kImmediate:
     case Layout::kPositions: return {0, problem.elements(), 0, 0};
     case Layout::kIota: return {-1, 1, 0, 0};
-    case Layout::kIndexed: {
-      // Each row may go to another position.
-      Runs runs = strided_runs(problem, operand);
-      runs.boundaries |= problem.dims[0].size;
-      runs.starts |= runs.boundaries | operand.view.indexed_stride;
-      if (problem.inputs().back().view.strides[0] != 0) runs.stride = -1;
-      return runs;
-    }
+    case Layout::kIndexed: return indexed_runs(problem, operand, problem.inputs().back());
+    case Layout::kGathered: return indexed_runs(problem, table_of(operand), index_of(operand));
     case Layout::kStrided: return strided_runs(problem, operand);
     case Layout::kConcatenated: return concatenated_runs(problem, operand);
     default: return padded_runs(problem, operand);
@@ -232,7 +243,7 @@ int widest_pack(const Program& program, std::span<const Operand> operands) {
 int bytes_loaded(const Problem& problem, int width) {
   int streamed = 0, reused = 0;
   for (const Operand& input : problem.inputs()) {
-    const bool strided = input.layout == Layout::kStrided;
+    const bool strided = input.has_order();
     if (!input.moves_packs() || (strided && width > 1 && input.view.strides[0] == 0)) continue;
     (strided && is_left_to_caches(problem, input) ? reused : streamed) +=
         width * size_of(input.dtype);

@@ -1,5 +1,7 @@
 #include "plan/problem.h"
 
+#include <utility>
+
 namespace singe {
 namespace {
 
@@ -49,7 +51,32 @@ void merge(Problem& problem, int inner, int outer) {
           fast.position};
 }
 
+// An index may vary over a table that does not, and must be checked all the same.
+void add_index_strides(View& table, const View& index, int sign) {
+  for (int dim = 0; dim < table.strides.size(); ++dim)
+    table.strides[dim] += sign * index.strides[dim] * std::max<int64_t>(table.indexed_stride, 1);
+}
+
 }  // namespace
+
+void add_gathered(Problem& problem, Operand table, Operand index, int dim, int64_t length,
+                  bool wraps) {
+  table.layout = Layout::kGathered;
+  table.border = wraps ? Border::kCircular : Border::kConstant;
+  table.view.extent = length;
+  if (dim < problem.rank()) table.view.indexed_stride = std::exchange(table.view.strides[dim], 0);
+  add_index_strides(table.view, index.view, 1);
+  index.layout = Layout::kPositions;
+  problem.operands.push_back(std::move(table));
+  problem.operands.push_back(std::move(index));
+}
+
+Operand table_of(const Operand& gathered) {
+  Operand table(gathered.dtype);
+  table.view = gathered.view;
+  add_index_strides(table.view, index_of(gathered).view, -1);
+  return table;
+}
 
 int64_t Problem::elements() const {
   int64_t count = 1;
@@ -131,17 +158,18 @@ bool needs_wide_index(const Problem& problem) {
   for (const Dim& dim : problem.dims) {
     if (std::abs(dim.before) + dim.size > kLargestNarrowIndex) return true;
   }
-  for (const Operand& operand : problem.operands) {
-    for (const View& view : operand.views()) {
-      int64_t reach = view.extent * view.indexed_stride;
-      for (int d = 0; d < problem.rank(); ++d) {
-        const Dim& dim = problem.dims[d];
-        reach += (std::max(dim.size, dim.source_size) - 1) * view.strides[d];
-      }
-      if (reach > kLargestNarrowIndex) return true;
+  const auto reaches_far = [&](const View& view) {
+    int64_t reach = view.extent * view.indexed_stride;
+    for (int d = 0; d < problem.rank(); ++d) {
+      const Dim& dim = problem.dims[d];
+      reach += (std::max(dim.size, dim.source_size) - 1) * view.strides[d];
     }
-  }
-  return false;
+    return std::max(reach, view.extent) > kLargestNarrowIndex;
+  };
+  return std::ranges::any_of(problem.operands, [&](const Operand& operand) {
+    return operand.layout == Layout::kGathered ? reaches_far(table_of(operand).view)
+                                               : std::ranges::any_of(operand.views(), reaches_far);
+  });
 }
 
 }  // namespace singe

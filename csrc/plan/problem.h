@@ -31,11 +31,12 @@ struct View {
   Dims strides;
 };
 
-// Each has a struct of the same name in kernels/, but `kPositions`: that is the last input of a
-// problem with indexed outputs, and only they read it. A `kSummed` output is `extent` dense rows,
-// which add up to the sum over all rows of a row problem.
+// Each has a struct of the same name in kernels/, but `kPositions`, which only other operands read:
+// it follows a gathered input, or is the last input of a problem with indexed outputs. A `kSummed`
+// output is `extent` dense rows, which add up to the sum over all rows of a row problem.
 enum class Layout : uint8_t {
   kStrided,
+  kGathered,
   kConcatenated,
   kPadded,
   kPadGradient,
@@ -52,13 +53,15 @@ struct Operand {
 
   DType dtype;
   Layout layout;
-  Border border = Border::kConstant;
+  Border border = Border::kConstant;    // if gathered, a circular one wraps negative indices
   std::array<std::byte, 16> bits = {};  // an immediate or a constant border, repeated to fill this
   int slot = 0;                         // of `bits`, among the bindings
   View view;
   std::vector<View> pieces;  // in place of `view`, if concatenated
 
   bool moves_packs() const { return layout < Layout::kImmediate; }
+  // Whether its strides tell the order in which it lies in memory.
+  bool has_order() const { return layout <= Layout::kGathered; }
 
   std::span<View> views() {
     if (layout == Layout::kConcatenated) return pieces;
@@ -92,6 +95,16 @@ struct Problem {
     return std::span(operands).subspan(program->inputs.size());
   }
 };
+
+// Adds the input that picks by `index` along `dim` of `table`, where that has `length` elements.
+// Its strides are those that it would have if each index were its own offset. So they show where
+// it stands still and where it runs through memory, as any other operand's do.
+void add_gathered(Problem& problem, Operand table, Operand index, int dim, int64_t length,
+                  bool wraps);
+
+// Of a gathered input, as it lies among a problem's operands: its index, and its table at index 0.
+inline const Operand& index_of(const Operand& gathered) { return (&gathered)[1]; }
+Operand table_of(const Operand& gathered);
 
 // Keeps the dims of `order`, in that order.
 void reorder(Problem& problem, const Order& order);

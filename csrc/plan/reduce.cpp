@@ -60,7 +60,7 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   const Operand& leader = problem.inputs().empty()
                               ? problem.outputs()[0]
                               : *std::ranges::max_element(problem.inputs(), {}, bytes_of);
-  simplify(problem, (leader.layout == Layout::kStrided ? leader : problem.outputs()[0]).view);
+  simplify(problem, (leader.has_order() ? leader : problem.outputs()[0]).view);
 
   const auto [prologue, epilogue] = split_at_reduction(*problem.program);
   const Program& program = *prologue;

@@ -94,6 +94,7 @@ int choose_unroll(const Problem& problem, const Choices& choices) {
     // A search delays a thread's load. A scalar tail delays the next, but more packs only add to
     // that.
     const bool searches = input.layout == Layout::kConcatenated ||
+                          input.layout == Layout::kGathered ||
                           (input.layout == Layout::kPadded && choices.walk == Walk::kEven);
     if (searches) wanted = 2 * kBytesInFlight;
   }

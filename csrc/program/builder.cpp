@@ -142,6 +142,7 @@ Value Builder::apply(Op op, std::span<const Value> arguments, DimMask dims) {
   if (op == Op::pow && arguments[1].kind == Kind::number) op = Op::pow_number;
   const Operation& row = traits(op);
   if (row.reduces()) return reduce(op, arguments, dims);
+  if (row.gathers()) return gather(op, arguments[0], arguments[1], dims);
   if (row.composite) return row.composite(arguments, 0);
   if (row.typing == Typing::kSelection) return choose(arguments[0], arguments[1], arguments[2]);
   if (row.typing == Typing::kIdentity) {

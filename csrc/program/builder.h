@@ -30,7 +30,7 @@ class Builder {
   Value boolean(bool truth);
 
   Value cast(Value value, DType dtype);
-  // `dims` are those of a reduction.
+  // `dims` are those of a reduction or a gather.
   Value apply(Op op, std::span<const Value> arguments, DimMask dims = 0);
   Value apply(Op op, std::initializer_list<Value> arguments, DimMask dims = 0) {
     return apply(op, std::span(arguments.begin(), arguments.size()), dims);
@@ -61,6 +61,7 @@ class Builder {
   NodeId convert(NodeId node, DType dtype);
   Value choose(Value condition, Value a, Value b);
   Value reduce(Op op, std::span<const Value> arguments, DimMask dims);
+  Value gather(Op op, Value table, Value index, DimMask dim);  // in gathers.cpp
   NodeId order_of_norm(Value order) const;
 
   DType default_float_;

@@ -4,6 +4,8 @@
 #include <map>
 #include <tuple>
 
+#include "program/algebra.h"
+#include "program/gathers.h"
 #include "program/partials.h"
 #include "support/memo.h"
 
@@ -71,7 +73,6 @@ class Backward : Derivation {
       const NodeId id = program_.outputs[o].node;
       if (request_.outputs[o].has_gradient) send(id, {seeds_[o], dims_[id], request_.shapes[o]});
     }
-    std::vector<std::optional<Value>> gradients(program_.inputs.size());
     for (int id = program_.nodes.size(), shape = request_.shapes.size(); id-- > 0;) {
       const Node& node = program_.nodes[id];
       shape -= node.reduces();
@@ -79,13 +80,16 @@ class Backward : Derivation {
       // Summing is left as late as it can be, so that it ends a launch. But what elements send to a
       // row's value is summed at once, so that its own rules run once a row.
       if (node.op == Op::input || program_.extents[id] == Extent::kRow) terms_[id] = {summed(id)};
-      if (node.op == Op::input) gradients[node.payload] = terms_[id][0].value;
+      if (node.gathers()) {
+        pass_to_table(id);
+        continue;
+      }
       for (const Term& term : terms_[id]) {
         pass_on(id, node.reduces() ? Term{term.value, dims_[node.args[0]], request_.shapes[shape]}
                                    : term);
       }
     }
-    return finish(gradients);
+    return finish();
   }
 
  private:
@@ -102,6 +106,7 @@ class Backward : Derivation {
     for (const Node& node : std::span(program.nodes).subspan(of_nodes.size())) {
       DimMask dims = node.op == Op::input ? of_inputs[node.payload] : 0;
       for (const NodeId argument : node.arguments()) dims |= of_nodes[argument];
+      if (node.gathers()) dims = (dims & ~node.payload) | of_nodes[node.args[1]];
       of_nodes.push_back(node.reduces() ? dims & ~node.payload : dims);
     }
   }
@@ -158,6 +163,24 @@ class Backward : Derivation {
     }
   }
 
+  // If no two indices can pick the same element, the table's gradient is a function of its
+  // coordinates. Otherwise the gather keeps its terms, for the caller to add up.
+  void pass_to_table(NodeId id) {
+    using namespace algebra;
+    const Node& node = program_.nodes[id];
+    const NodeId table = node.args[0], index = node.args[1];
+    const DimMask dim = node.payload;
+    const Term term = summed(id);
+    terms_[id].clear();
+    if (!(dims_[table] & dim)) return send(table, term);
+    if (dims_[index] & (dim | ~dims_[table])) return terms_[id].push_back(term);
+    const int shape = request_.shapes.size() + program_.nodes[table].payload;
+    const Value position =
+        position_of(values_[index], counted(Kind::number, shape, dim), node.op == Op::index);
+    const Value is_picked = equal(counted(Kind::iota, shape, dim), position);
+    send(table, {where(is_picked, term.value, 0.0), dims_[table], shape});
+  }
+
   Term summed(NodeId id) {
     std::optional<Value> total;
     for (const auto& [value, dims, shape] : terms_[id]) {
@@ -168,15 +191,12 @@ class Backward : Derivation {
     return {*total, dims_[id], terms_[id][0].shape};
   }
 
-  // The output whose gradient is also that of `input`, as it came.
-  std::optional<int> unchanged_seed(int input, Value gradient) {
+  // The output whose gradient is also that of a value of this dtype and rank, as it came.
+  std::optional<int> unchanged_seed(Value gradient, DType dtype, int rank) {
     for (int o = 0; o < std::ssize(seeds_); ++o) {
       const ProgramOutput& output = program_.outputs[o];
-      const auto is_higher = [&](int other) {
-        return request_.inputs[other].rank > request_.inputs[input].rank;
-      };
-      if (output.dtype == program_.inputs[input].dtype &&
-          widened(seeds_[o], output.node).node == gradient.node &&
+      const auto is_higher = [&](int other) { return request_.inputs[other].rank > rank; };
+      if (output.dtype == dtype && widened(seeds_[o], output.node).node == gradient.node &&
           std::ranges::none_of(output.all.inputs, is_higher)) {
         return o;
       }
@@ -184,30 +204,37 @@ class Backward : Derivation {
     return std::nullopt;
   }
 
-  Pullback finish(const std::vector<std::optional<Value>>& gradients) {
+  Pullback finish() {
     using Input = PullbackRequest::Input;
     const int first_seed = program_.inputs.size() + seeds_.size();
     const DimMask all_dims = last_dims(std::ranges::max(request_.inputs, {}, &Input::rank).rank);
-    std::vector<int> places(gradients.size(), -1), computed_inputs;
+    std::vector<int> places(program_.inputs.size(), -1), gather_places(program_.gathers.size(), -1);
+    std::vector<int*> computed;
     std::map<std::pair<NodeId, DimMask>, int> outputs;
-    for (int id = 0; id < std::ssize(program_.nodes); ++id) {
-      const int input = program_.nodes[id].payload;
-      if (program_.nodes[id].op != Op::input || !gradients[input]) continue;
-      if (const std::optional<int> seed = unchanged_seed(input, *gradients[input])) {
-        places[input] = first_seed + *seed;
-        continue;
-      }
-      const Value stored = builder_.cast(*gradients[input], program_.inputs[input].dtype);
-      const Value whole = expanded(stored, dims_[id], terms_[id][0].shape);
-      const DimMask squeezed = all_dims & ~last_dims(request_.inputs[input].rank);
+    const auto store = [&](NodeId id, int rank, int& place) {
+      if (terms_[id].empty()) return;
+      const DType dtype = program_.nodes[id].dtype;
+      const Term& gradient = terms_[id][0];
+      if (const std::optional<int> seed = unchanged_seed(gradient.value, dtype, rank))
+        return void(place = first_seed + *seed);
+      const Value whole = expanded(builder_.cast(gradient.value, dtype), dims_[id], gradient.shape);
+      const DimMask squeezed = all_dims & ~last_dims(rank);
       const auto [entry, is_new] = outputs.try_emplace({whole.node, squeezed}, outputs.size());
       if (is_new) builder_.output(whole, squeezed);
-      places[input] = entry->second;
-      computed_inputs.push_back(input);
+      place = entry->second;
+      computed.push_back(&place);
+    };
+    const auto rank_of = [&](int input) { return request_.inputs[input].rank; };
+    for (NodeId id = 0; id < std::ssize(program_.nodes); ++id) {
+      const Node& node = program_.nodes[id];
+      if (node.op == Op::input) store(id, rank_of(node.payload), places[node.payload]);
     }
-    for (const int input : computed_inputs) places[input] += input_dims_.size();
-    if (outputs.empty()) return {std::nullopt, counts_, places};
-    return {without_unused_inputs(builder_.finish()), counts_, places};
+    for (int index = 0; const ProgramGather& gather : program_.gathers)
+      store(gather.node, std::max(rank_of(gather.table), rank_of(gather.index)),
+            gather_places[index++]);
+    for (int* place : computed) *place += input_dims_.size();
+    if (outputs.empty()) return {std::nullopt, counts_, places, gather_places};
+    return {without_unused_inputs(builder_.finish()), counts_, places, gather_places};
   }
 
   const PullbackRequest& request_;
@@ -247,10 +274,17 @@ class Forward : Derivation {
     for (int which = 0; which < traits(node.op).arity; ++which) {
       const std::optional<Value>& tangent = tangents_[node.args[which]];
       if (!tangent || !follows(program_, node, which)) continue;
-      const Value term = node.reduces() ? reduced(id, *tangent) : partial(id, which, *tangent);
+      const Value term = node.reduces()   ? reduced(id, *tangent)
+                         : node.gathers() ? gathered(node)
+                                          : partial(id, which, *tangent);
       total = total ? apply(Op::add, *total, widened(term, id)) : widened(term, id);
     }
     return total ? std::optional(widened(*total, id)) : std::nullopt;
+  }
+
+  Value gathered(const Node& node) {
+    const Value table = *input_tangents_[program_.nodes[node.args[0]].payload];
+    return builder_.apply(node.op, {table, values_[node.args[1]]}, node.payload);
   }
 
   Value reduced(NodeId id, Value tangent) {

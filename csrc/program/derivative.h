@@ -41,7 +41,8 @@ struct PullbackRequest {
 // Its arguments are the program's inputs, its results, their gradients, and then the `counts`. The
 // results and their gradients have no dims squeezed.
 struct Pullback {
-  // The number of elements along some dims of one of the request's shapes.
+  // The number of elements along some dims of one of the request's shapes. Past their end, `shape`
+  // goes on through the inputs.
   struct Count {
     int shape;
     DimMask dims;
@@ -52,6 +53,8 @@ struct Pullback {
   // For each input, where its gradient is among the arguments and then the outputs of `computed`,
   // or -1. One that is an argument may still have to be expanded.
   std::vector<int> places;
+  // The same for each gather whose gradient is still to be added to that of its table.
+  std::vector<int> gather_places;
 };
 
 const Pullback& pullback(const PullbackRequest& request);

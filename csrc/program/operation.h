@@ -31,6 +31,7 @@ enum class Typing : uint8_t {
   kFloating,   // the same, but integers become the default float
   kPredicate,  // runs in the common dtype, and gives bool
   kComposite,  // whatever its parts give
+  kGather,     // elements of its first argument, along one dim
 
   kReduction,          // keeps the dtype of its argument
   kAccumulation,       // the same, but integers become 64 bits wide
@@ -73,6 +74,7 @@ struct Operation {
   bool is_op = false;
 
   bool reduces() const { return typing >= Typing::kReduction; }
+  bool gathers() const { return typing == Typing::kGather; }
 };
 
 extern const Operation kOperations[];

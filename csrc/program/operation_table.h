@@ -16,6 +16,10 @@ OPERATION(expand, 2, kIdentity, kAny, .linear = {kA}, .derivative = PARTIAL(g))
 OPERATION(where, 3, kSelection, kAny, .linear = {kB | kC},
           .derivative = PARTIAL(which == 1 ? where(a, g, 0.0) : where(a, 0.0, g)))
 
+// A table and an index, which a kernel reads as one input. Only `index` wraps negative indices.
+OPERATION(gather, 2, kGather, kAny, .linear = {kA}, .derivative = PARTIAL(g))
+OPERATION(index, 2, kGather, kAny, .linear = {kA}, .derivative = PARTIAL(g))
+
 // Arithmetic.
 OPERATION(add, 2, kPromoted, kReal | kComplex, .numbers = kPrecise, .linear = {kA | kB},
           .aten = "add.Tensor", .derivative = PARTIAL(g))

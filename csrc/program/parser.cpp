@@ -62,6 +62,7 @@ const Program& Parser::parse(std::string_view text) {
   if (draft.outputs.empty())
     throw Refusal("expected the program to have an output, but it has none");
   require_within(std::ranges::count_if(draft.nodes, &Node::reduces), kMaxReductions, "reductions");
+  require_within(std::ranges::count_if(draft.nodes, &Node::gathers), kMaxGathers, "gathers");
   return builder_->finish();
 }
 
@@ -142,6 +143,7 @@ Value Parser::definition(std::string_view name) {
   std::vector<Value> arguments;
   for (int a = 0; a < traits(*op).arity; ++a) arguments.push_back(value());
   if (op == Op::cast) return builder_->cast(arguments[0], dtype());
+  if (traits(*op).gathers()) return builder_->apply(*op, arguments, dim());
   return builder_->apply(*op, arguments, traits(*op).reduces() ? dims() : 0);
 }
 

@@ -9,6 +9,7 @@ namespace singe {
 inline constexpr size_t kMaxInputs = 512;
 inline constexpr size_t kMaxOutputs = 512;
 inline constexpr size_t kMaxReductions = 2048;
+inline constexpr size_t kMaxGathers = 256;
 inline constexpr size_t kMaxNodes = 1 << 16;
 inline constexpr size_t kMaxTextBytes = 4 << 20;
 

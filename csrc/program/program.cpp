@@ -10,11 +10,12 @@ namespace singe {
 namespace {
 
 // Marks all that the marked nodes are computed from.
-void mark_arguments(const Program& program, std::vector<bool>& marked, bool through_reductions) {
+void mark_arguments(const Program& program, std::vector<bool>& marked, bool indirectly) {
   for (NodeId id = program.nodes.size(); id-- > 0;) {
     const Node& node = program.nodes[id];
-    if (!marked[id] || (node.reduces() && !through_reductions)) continue;
-    for (const NodeId argument : node.arguments()) marked[argument] = true;
+    if (!marked[id] || (node.reduces() && !indirectly)) continue;
+    for (const NodeId argument : node.arguments().subspan(node.gathers() && !indirectly))
+      marked[argument] = true;
   }
 }
 
@@ -35,15 +36,18 @@ void drop_dead_nodes(Program& program) {
   for (ProgramOutput& output : program.outputs) output.node = renamed[output.node];
 }
 
-Dependencies dependencies_of(const Program& program, NodeId root, bool through_reductions) {
+Dependencies dependencies_of(const Program& program, NodeId root, bool indirectly) {
   std::vector<bool> reached(program.nodes.size());
   reached[root] = true;
-  mark_arguments(program, reached, through_reductions);
+  mark_arguments(program, reached, indirectly);
   Dependencies found;
   for (int id = 0, reduction = 0; id <= root; reduction += program.nodes[id++].reduces()) {
     const Node& node = program.nodes[id];
     if (reached[id] && node.op == Op::input) found.inputs.push_back(node.payload);
     if (reached[id] && node.reduces()) found.reductions.push_back(reduction);
+  }
+  for (int gather = 0; gather < std::ssize(program.gathers); ++gather) {
+    if (reached[program.gathers[gather].node]) found.gathers.push_back(gather);
   }
   std::ranges::sort(found.inputs);
   return found;
@@ -54,8 +58,10 @@ Dependencies direct_dependencies(const Program& program, NodeId root) {
   if (direct.reductions.empty()) return direct;
   const Dependencies& last = program.reductions[direct.reductions.back()].direct;
   const std::span earlier = std::span(direct.reductions).first(direct.reductions.size() - 1);
-  if (last.inputs == direct.inputs && std::ranges::equal(last.reductions, earlier))
+  if (last.inputs == direct.inputs && last.gathers == direct.gathers &&
+      std::ranges::equal(last.reductions, earlier)) {
     direct.like_argument_of = direct.reductions.back();
+  }
   return direct;
 }
 
@@ -71,10 +77,15 @@ Extent extent_of(const Program& program, const Node& node) {
 void analyse(Program& program) {
   program.extents.clear();
   program.reductions.clear();
+  program.gathers.clear();
   for (NodeId id = 0; const Node& node : program.nodes) {
     program.extents.push_back(extent_of(program, node));
     if (node.reduces())
       program.reductions.push_back({id, direct_dependencies(program, node.args[0])});
+    if (node.gathers()) {
+      const auto input = [&](int which) { return int(program.nodes[node.args[which]].payload); };
+      program.gathers.push_back({id, input(0), input(1), node.payload, node.op == Op::index});
+    }
     ++id;
   }
   for (ProgramOutput& output : program.outputs) {

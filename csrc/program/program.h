@@ -30,9 +30,11 @@ struct Node {
   Op op;
   DType dtype;
   std::array<NodeId, 3> args = {};
-  uint64_t payload = 0;  // an input's index, a constant's bits, or a reduction's dims
+  uint64_t payload = 0;  // an input's index, a constant's bits, or `dims`
 
   bool reduces() const { return traits(op).reduces(); }
+  bool gathers() const { return traits(op).gathers(); }
+  DimMask dims() const { return reduces() || gathers() ? payload : 0; }
   std::span<const NodeId> arguments() const { return {args.data(), size_t(traits(op).arity)}; }
   auto operator<=>(const Node&) const = default;
 };
@@ -43,14 +45,22 @@ struct ProgramInput {
   DimMask dim = 0;  // of an iota
 };
 
-// Some of a program's inputs and reductions, by their indices.
+// A gather has the shape that its index broadcasts to with the table's other dims.
+struct ProgramGather {
+  NodeId node;
+  int table, index;  // inputs
+  DimMask dim;
+  bool wraps;
+};
+
+// Some of a program's inputs, reductions and gathers, by their indices.
 struct Dependencies {
-  std::vector<int> inputs, reductions;
+  std::vector<int> inputs, reductions, gathers;
   int like_argument_of = -1;  // a reduction whose argument always has the shape that they give
 };
 
 // A value has the shape that its direct dependencies broadcast to: those that it does not reach
-// through a reduction.
+// through a reduction, or as the table of a gather.
 struct ProgramReduction {
   NodeId node;
   Dependencies direct;  // of its argument
@@ -76,6 +86,7 @@ struct Program {
   std::string text = {};
   std::vector<Extent> extents = {};  // of each node
   std::vector<ProgramReduction> reductions = {};
+  std::vector<ProgramGather> gathers = {};
   bool reads_every_input = false;  // and not only for its shape
 
   bool only_copies() const {

@@ -52,7 +52,7 @@ std::string to_text(const Program& program) {
       words[1] = node.dtype == DType::F64 ? real_text(std::bit_cast<double>(node.payload))
                                           : std::to_string(int64_t(node.payload));
     }
-    if (node.reduces()) words[2] = dims_text(node.payload);
+    words[2] += dims_text(node.dims());
     line({names.back(), "=", traits(node.op).name, words[0], words[1], words[2]});
   }
   for (const ProgramOutput& output : program.outputs)

@@ -24,6 +24,10 @@ const Program& copy_program(ScalarType from, ScalarType to);
 
 // `type` if all of ATen's kernels take it, and otherwise an integer of its size.
 ScalarType movable_as(ScalarType type);
+// The same for `gather`, which also changes the NaNs of halves.
+inline ScalarType gatherable_as(ScalarType type) {
+  return c10::elementSize(type) == 2 ? at::kShort : movable_as(type);
+}
 inline Tensor viewed_as(const Tensor& tensor, ScalarType type) {
   return tensor.scalar_type() == type ? tensor : tensor.view(type);
 }

@@ -302,7 +302,7 @@ def _rules() -> dict[str, Rule]:
     rules: dict[str, Rule] = {
         name: bind(_reduce, name, ()) if row.reduces else bind(by_arity[row.arity], name)
         for name, row in OPERATIONS.items()
-        if row.arity and name not in _VIEWS
+        if row.arity and not row.gathers and name not in _VIEWS
     }
     rules |= {
         **{name: bind(_type, dtype=dtype) for name, dtype in _DTYPE_METHODS.items()},

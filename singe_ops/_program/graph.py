@@ -14,7 +14,7 @@ class Node:
     operation: str  # a row of the table, or the kind of an input
     arguments: tuple["Node", ...]
     dtype: torch.dtype
-    dims: tuple[int, ...] = ()  # of a reduction or an iota, counted from the end
+    dims: tuple[int, ...] = ()  # of a reduction, a gather or an iota, counted from the end
     constant: float | None = None
 
     @property
@@ -28,6 +28,11 @@ class Node:
     @property
     def reduces(self) -> bool:
         return self.operation in OPERATIONS and OPERATIONS[self.operation].reduces
+
+    @property
+    def gathers(self) -> bool:
+        """Its arguments are then a table and an index, and both are `tensor` inputs."""
+        return self.operation in OPERATIONS and OPERATIONS[self.operation].gathers
 
     @property
     def operands(self) -> tuple["Node", ...]:

@@ -12,6 +12,7 @@ class Operation(NamedTuple):
     name: str
     arity: int
     reduces: bool
+    gathers: bool
     linear: list[list[int]]  # the sets of arguments in which it is, while the others stand still
     autocast: str  # the overload of ATen whose rule it follows, if any
     is_op: bool

@@ -9,6 +9,7 @@
 
 #include "program/derivative.h"
 #include "program/device_code.h"
+#include "program/gathers.h"
 #include "program/parser.h"
 #include "support/refusal.h"
 
@@ -27,6 +28,8 @@ constexpr std::string_view kSeeds[] = {
     "%7 = iota -1\n%8 = expand %5 %7\noutput %6\noutput %8\n",
     "singe-program 2 float32\n%0 = tensor uint8\n%1 = number int64\n%2 = bitwise_xor %0 %1\n"
     "%3 = div_floor %2 %0\n%4 = sqrt %3\n%5 = prod %4 -1\noutput %2\noutput %5\n",
+    "singe-program 2 float32\n%0 = tensor bfloat16\n%1 = tensor int64\n%2 = index %0 %1 -2\n"
+    "%3 = gather %0 %1 -1\n%4 = mul %2 %3\n%5 = sum %4 -1\n%6 = sub %0 %5\noutput %6\n",
 };
 
 // A word mostly gives way to one of its own sort, so that many mutants still parse.
@@ -97,7 +100,7 @@ void require(bool holds, const char* what, const std::string& text) {
 
 // Derivatives reach `singe::fused` as text, so every program's own text must be valid.
 void check(const Program& program) {
-  const Program& launched = *without_expands(program).program;
+  const Program& launched = *with_gathers_as_inputs(*without_expands(program).program).program;
   require(!device_code(launched, "Program", true).empty(), "no device code", program.text);
   try {
     const Program& again = parse_program(program.text);

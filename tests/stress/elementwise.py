@@ -5,7 +5,7 @@ import itertools
 
 import torch
 
-from tests.stress import domains
+from tests.stress import domains, gathers
 from tests.support import values
 from tests.support.dtypes import EVERY, REAL, common_dtype
 from tests.table import Sample, programs
@@ -92,6 +92,8 @@ def gated(draw):
 
 
 def fused(draw):
+    if draw.op.variant == "gather":
+        return gathers.fused(draw)
     shape = any_shape(draw)
     updated = [[draw.updated(shape)]] if draw.op.updates else []
     tensors = draw.form.shuffled([draw.tensor(shape), draw.tensor(draw.broadcastable(shape))])

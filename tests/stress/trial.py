@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.stress import attention, elementwise, movement, reductions
+from tests.stress import attention, elementwise, gathers, movement, reductions
 from tests.support import compare
 from tests.support.dtypes import EVERY, FLOATS
 from tests.support.guard import assert_guard_intact
@@ -11,6 +11,7 @@ from tests.table import Sample
 from tests.table import elementwise as elementwise_table
 
 SAMPLERS = movement.SAMPLERS | elementwise.SAMPLERS | reductions.SAMPLERS | attention.SAMPLERS
+SAMPLERS |= gathers.SAMPLERS
 
 # The table's tolerances are set on dozens of values. The worst of a billion lies further out.
 TAIL = 2

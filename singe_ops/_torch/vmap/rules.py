@@ -55,6 +55,14 @@ def _concat(call: Call) -> Any:
     return call.run(tensors=stacks, dim=stacked_dim(call["dim"], rank) if rank > 1 else 1)
 
 
+def _gather_backward(call: Call) -> Any:
+    terms, index = call["terms"], call["index"]
+    sizes = [call.size, *[1] * (terms.dim() - len(call["sizes"])), *call["sizes"]]
+    # An index that the samples share is sorted once.
+    stack = call.stacked(index, terms.dim()) if call.is_batched(index) else index
+    return call.run(terms=call.stacked(terms), index=stack, sizes=sizes)
+
+
 def _copy_of(view: Callable[[Call, Tensor], Tensor]) -> Callable[[Call], Tensor]:
     """The rule of an op whose result has the elements of a view of `x`, in their order."""
 
@@ -79,6 +87,7 @@ RULES: dict[str, Callable[[Call], Any]] = {
     "copy_": _copy,
     **dict.fromkeys(["materialize", "pad", "_pad_backward"], _from_the_end),
     "concat": _concat,
+    "_gather_backward": _gather_backward,
     "permute": _copy_of(lambda call, x: x.permute(call["dims"])),
     "transpose": _copy_of(lambda call, x: x.transpose(call["dim0"], call["dim1"])),
     "slice": _copy_of(_box),

@@ -7,6 +7,9 @@ from torch._inductor.utils import run_and_get_code
 
 from tests.table.op import tensors_in
 
+# Inductor cannot add in a fixed order, nor leave out a position that is out of range.
+ALWAYS_STAY = ("_gather_backward", "_pad_backward", "kv_append")
+
 
 def singe_ops_in(codes):
     return sorted(re.findall(r"^[^#\n]*torch\.ops\.singe\.(\w+)", "\n".join(codes), re.MULTILINE))

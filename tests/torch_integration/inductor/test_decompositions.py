@@ -12,11 +12,9 @@ from singe_ops._torch.inductor.nodes import is_singe
 from tests.support.backends import share
 from tests.support.compare import about
 from tests.table import Sample, each_op, op_named
+from tests.torch_integration.inductor.support import ALWAYS_STAY
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-
-# Inductor cannot add in a fixed order, nor leave out a position that is out of range.
-ALWAYS_STAY = ("_pad_backward", "kv_append")
 
 
 class Dissolved(torch.fx.Interpreter):

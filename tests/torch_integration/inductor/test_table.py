@@ -10,6 +10,7 @@ from tests.support.compare import about, assert_same_strides
 from tests.table import OPS
 from tests.table.leaves import needing_gradients, without_nans
 from tests.torch_integration.inductor.support import (
+    ALWAYS_STAY,
     all_at_once,
     arguments_of,
     outcomes,
@@ -71,7 +72,7 @@ def test_forward_and_backward_with_dynamic_shapes(ops, keeps, device):
     else:
         # Extremes stay with the programs of their gradients.
         extremes = called & {"amax", "amin", "vector_norm"}
-        assert called - extremes <= {"kv_append", "_pad_backward", *["fused"] * bool(extremes)}
+        assert called - extremes <= {*ALWAYS_STAY, *["fused"] * bool(extremes)}
 
 
 @pytest.mark.cuda

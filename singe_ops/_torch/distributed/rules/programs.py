@@ -53,7 +53,7 @@ def program_rule(call: Call, results: Sequence[Tensor]) -> ShardingRule:
             inner |= {node: inner[node] - labels for node in nodes}
 
     conditions: dict[Label, Condition] = {}
-    whole: set[Label] = set()
+    whole: set[Label] = {node.dims[0] for node in shapes if node.gathers}
     for node in program.numbers:
         if node.operation == "iota" and numbers[node] != 1:
             conditions.setdefault(node.dims[0], always)  # its length follows the cuts
@@ -96,13 +96,20 @@ def _shapes(lowered: Lowered) -> dict[Node, Sequence[int]]:
         elif node.takes_number:
             length = next(numbers)
             shapes[node] = [length, *[1] * (-node.dims[0] - 1)] if node.dims else []
+        elif node.gathers:
+            table, index = map(shapes.__getitem__, node.arguments)
+            shapes[node] = _broadcast([_broadcast([table], node.dims), index])
         else:
-            columns = itertools.zip_longest(*(shapes[x][::-1] for x in node.arguments), fillvalue=1)
-            shapes[node] = [
-                1 if -place in node.dims else next((size for size in sizes if size != 1), 1)
-                for place, sizes in enumerate(columns, 1)
-            ][::-1]
+            shapes[node] = _broadcast([shapes[x] for x in node.arguments], node.dims)
     return shapes
+
+
+def _broadcast(shapes: Sequence[Sequence[int]], reduced: Sequence[int] = ()) -> list[int]:
+    columns = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    return [
+        1 if -place in reduced else next((size for size in sizes if size != 1), 1)
+        for place, sizes in enumerate(columns, 1)
+    ][::-1]
 
 
 def _output_labels(output: Output, shape: Sequence[int]) -> Labels:
