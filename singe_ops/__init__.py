@@ -10,6 +10,7 @@ from singe_ops._fuse import fuse as fuse
 from singe_ops._ops.attention import *  # noqa: F403
 from singe_ops._ops.decoding import *  # noqa: F403
 from singe_ops._ops.elementwise import *  # noqa: F403
+from singe_ops._ops.losses import *  # noqa: F403
 from singe_ops._ops.movement import *  # noqa: F403
 from singe_ops._ops.reductions import *  # noqa: F403
 from singe_ops._plan import Launch as Launch
@@ -25,5 +26,6 @@ if not _typing.TYPE_CHECKING:
     __all__ += _ops.attention.__all__
     __all__ += _ops.decoding.__all__
     __all__ += _ops.elementwise.__all__
+    __all__ += _ops.losses.__all__
     __all__ += _ops.movement.__all__
     __all__ += _ops.reductions.__all__

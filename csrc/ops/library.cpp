@@ -12,6 +12,8 @@ void define_reductions(Registry&);
 void define_fused(Registry&);
 void define_gather_backward(Registry&);
 void define_norms(Registry&);
+void define_cross_entropy(Registry&);
+void define_linear_cross_entropy(Registry&);
 void define_rope(Registry&);
 void define_kv_append(Registry&);
 void define_sample(Registry&);
@@ -29,6 +31,8 @@ TORCH_LIBRARY(singe, library) {
   define_fused(registry);
   define_gather_backward(registry);
   define_norms(registry);
+  define_cross_entropy(registry);
+  define_linear_cross_entropy(registry);
   define_rope(registry);
   define_kv_append(registry);
   define_sample(registry);

@@ -10,6 +10,8 @@ from singe_ops._ops.overloads import ops
 
 # They have no derivative or batching rule, and no compiler has a faster form of them.
 INFERENCE_ONLY = ("decode_attention", "sample")
+# Each is several launches that reuse memory, which a compiler would undo.
+LOSSES = ("cross_entropy", "_cross_entropy", "linear_cross_entropy", "_linear_cross_entropy")
 
 _library: Any = torch.library.Library("singe", "IMPL")  # type: ignore[no-untyped-call, unused-ignore]
 

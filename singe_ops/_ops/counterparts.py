@@ -1,7 +1,7 @@
 """Which of autocast's rules for ATen each op follows, alone and in a fused function.
 
 Which ops torch has a rule for depends on the device and the version, so the dispatcher is asked.
-All the rules that concern singe widen halves to float32.
+All the rules that concern singe widen halves to float32, but that of a loss's linear head.
 """
 
 import torch
@@ -17,6 +17,7 @@ COUNTERPARTS = {
     **{name: name for name in ("addcdiv", "addcmul")},
     **dict.fromkeys(["rms_norm", "add_rms_norm"], "rms_norm"),
     "masked_softmax": "softmax.int",
+    "linear_cross_entropy": "linear",
     "pad": "reflection_pad1d",
 }
 

@@ -70,6 +70,20 @@ def _pad(
     return (_cast_first if casts else _beneath)(device, op, x, pad, mode, *args)
 
 
+def _linear_cross_entropy(device: str, op: Any, *args: Any, **options: Any) -> Any:
+    """The head is narrowed as `F.linear` is. The loss is float32 anyway."""
+
+    def narrowed(tensor: Any) -> Any:
+        is_eligible = tensor is not None and (
+            tensor.dtype == torch.float32 or is_narrow(tensor.dtype)
+        )
+        return tensor.to(torch.get_autocast_dtype(device)) if is_eligible else tensor
+
+    x, weight, target = args
+    options["linear_bias"] = narrowed(options.get("linear_bias"))
+    return _beneath(device, op, narrowed(x), narrowed(weight), target, **options)
+
+
 def _usual_rule(op: str) -> _Rule:
     parameters = torch._C._get_schema(f"singe::{op}", "").arguments
     return _with_dtype if parameters[-1].name == "dtype" else _as_program
@@ -81,6 +95,7 @@ _RULES: dict[str, _Rule] = {
     "squared_difference": _squared_difference,
     "add_rms_norm": _add_rms_norm,
     "pad": _pad,
+    "linear_cross_entropy": _linear_cross_entropy,
 }
 
 

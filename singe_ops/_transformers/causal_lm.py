@@ -16,6 +16,7 @@ from singe_ops._fuse import fuse
 from singe_ops._transformers.generation import decoder, loop, obstacles
 from singe_ops._transformers.generation.cache import GraphCache
 from singe_ops._transformers.guard import Function, Guard
+from singe_ops._transformers.loss import class_with_logits
 from singe_ops._transformers.projection import project
 from singe_ops._transformers.replacement import Patched
 
@@ -51,7 +52,8 @@ class CausalLM(Patched):
     def decoding_obstacle(self) -> str | None:
         body = self._modules["model"]
         modeling = sys.modules[self.stock.__module__]
-        if type(body).__module__ != modeling.__name__ or type(self).forward != self.stock.forward:
+        forward = class_with_logits(type(self)).forward
+        if type(body).__module__ != modeling.__name__ or forward != self.stock.forward:
             return "something else has replaced its body or its forward"
         guard = Guard(
             Function(type(body), "forward", self._roles[:1]),

@@ -12,6 +12,7 @@ from singe_ops._transformers.fingerprint import fingerprint, sets_grad_mode, und
 # Every variant from transformers 5.17 to 5.27, oldest first.
 _FINGERPRINTS = {
     "causal lm": {"e97b24f2dfd2", "81e65f5c5862", "6d1e57208686"},
+    "causal loss": {"836401409c03"},
     "decoder layer": {"8caa6731f5af"},
     "eager": {"89d3950b932b", "54222cbe6281"},
     "gelu": {"facc0955bf77"},
@@ -26,6 +27,7 @@ _FINGERPRINTS = {
     "llama attention": {"2572aa9ed76c"},
     "llama attention with cache options": {"5f38d33c63b7"},
     "llama model": {"50dc2b9a1d1d", "749a0d9d0298"},
+    "loss reduction": {"c57285b7e48b"},
     "mistral attention": {"7c533fc6a9a0"},
     "mistral attention with cache options": {"f17be37793a2"},
     "mistral model": {"4dc9e727be49", "01336a6c339f"},

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from singe_ops._transformers.known_code import UnrecognisedError
+from singe_ops._transformers.loss import patch_losses, unpatch_losses
 from singe_ops._transformers.replacement import Patched, Replacement, replace, restore
 from singe_ops._transformers.report import PatchReport
 
@@ -16,7 +17,7 @@ _CANDIDATE = re.compile(
 )
 
 
-def patch(model: nn.Module, *, graphs: bool = True) -> PatchReport:
+def patch(model: nn.Module, *, graphs: bool = True, keep_logits: bool = True) -> PatchReport:
     """Makes a built transformers model run singe's kernels, and reports what changed.
 
     It covers the norms, rotary embedding, gated MLP, and sdpa and eager attention of Llama,
@@ -24,11 +25,13 @@ def patch(model: nn.Module, *, graphs: bool = True) -> PatchReport:
     harmless. A module whose code is not what the patch expects, now or later, runs that code.
 
     On CUDA, greedy and sampled `generate` then replay one graph for each token, unless `graphs` is
-    False.
+    False. A language model's loss is `cross_entropy`. If `keep_logits` is False, a training step
+    with labels uses `linear_cross_entropy` instead, and its `logits` are None.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"singe_ops.patch: expected a torch.nn.Module, but got {type(model)}")
-    report = PatchReport(replaced={}, left={}, generate={})
+    unpatch_losses(model)  # They go on last, around all else.
+    report = PatchReport(replaced={}, left={}, generate={}, loss={})
     for name, module in model.named_modules():
         if not isinstance(module, Replacement) and _is_candidate(name, module):
             try:
@@ -47,11 +50,13 @@ def patch(model: nn.Module, *, graphs: bool = True) -> PatchReport:
                 if obstacle
                 else "one CUDA graph for each token"
             )
+    report.loss.update(patch_losses(model, keep_logits))
     return report
 
 
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`. It does nothing to a model that is not patched."""
+    unpatch_losses(model)
     patched = {name: m for name, m in model.named_modules() if isinstance(m, Patched)}
     for name, module in patched.items():
         if module.stock not in type(module).__bases__:

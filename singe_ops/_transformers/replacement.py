@@ -132,12 +132,12 @@ def replace(module: nn.Module, mixin: type[Patched]) -> None:
     subclass = _subclass(mixin, type(module))
     subclass.adapt()
     subclass.check(module)
-    _change_class(module, subclass)
+    change_class(module, subclass)
 
 
 def restore(module: Patched) -> None:
     module.release()
-    _change_class(module, module.stock)
+    change_class(module, module.stock)
 
 
 def is_unobserved(module: nn.Module) -> bool:
@@ -190,7 +190,7 @@ def _new_instance(mixin: type[Patched], stock: type) -> object:
     return object.__new__(subclass)
 
 
-def _change_class(module: nn.Module, new: type[nn.Module]) -> None:
+def change_class(module: nn.Module, new: type[nn.Module]) -> None:
     attributes = vars(module)
     for name in _FORWARD_ATTRIBUTES:
         if _is_class_forward(attributes.get(name), module):

@@ -11,17 +11,20 @@ class PatchReport:
 
     `replaced` says what now runs in a module. `left` says why a module, or the named part of a
     replaced one, still runs its own code. `generate` says which loop a model that can generate
-    gets as it is now, and why.
+    gets as it is now, and why. `loss` says the same of what computes its loss.
     """
 
     replaced: dict[str, str]
     left: dict[str, str]
     generate: dict[str, str]
+    loss: dict[str, str]
 
     def __str__(self) -> str:
         lines = [*_section("Replaced", self.replaced), *_section("Left", self.left)]
         if self.generate:
             lines += _section("Generate", self.generate)
+        if self.loss:
+            lines += _section("Loss", self.loss)
         return "\n".join(lines)
 
 

@@ -5,8 +5,16 @@ from torch import Tensor
 
 from singe_ops._ops import attention, movement
 from singe_ops.nn._appender import Appender
+from singe_ops.nn._losses import CrossEntropyLoss, LinearCrossEntropyLoss
 
-__all__ = ["KVCache", "RMSNorm", "apply_rotary_pos_emb", "repeat_kv"]
+__all__ = [
+    "CrossEntropyLoss",
+    "KVCache",
+    "LinearCrossEntropyLoss",
+    "RMSNorm",
+    "apply_rotary_pos_emb",
+    "repeat_kv",
+]
 
 
 class RMSNorm(torch.nn.RMSNorm):

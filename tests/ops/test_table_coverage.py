@@ -1,11 +1,13 @@
 """The table leaves nothing out, so a new op or overload cannot go untested."""
 
 import singe_ops
+from singe_ops._ops.catalog import LOSSES
 from tests.support.dispatch import registered_overloads
 from tests.table import OPS, each_op
 
-# The ops for inference have a test file each.
+# The ops for inference and the losses have test files of their own.
 TESTED_APART = {"singe::sample", "singe::decode_attention", "singe::decode_attention.out"}
+TESTED_APART |= {f"singe::{name}" for name in LOSSES}
 TABLED = registered_overloads() - TESTED_APART
 
 

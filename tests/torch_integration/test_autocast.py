@@ -17,6 +17,7 @@ from singe_ops._torch.autocast import _RULES
 from tests.support.compare import about
 from tests.support.dispatch import autocast, registered_overloads
 from tests.support.fusible import BINARY, UNARY
+from tests.support.losses import eager_head
 from tests.table import each_op, op_named
 from tests.table.op import tensors_in
 
@@ -79,6 +80,7 @@ COUNTERPARTS = {
     "rms_norm": rms_norm,
     "add_rms_norm": lambda x, residual, *args, **kwargs: (rms_norm(x + residual), x + residual),
     "pad": pad,
+    "linear_cross_entropy": eager_head,
     "concat": lambda tensors, dim=0: torch.cat([x.new_empty(1) for x in tensors]),
 }
 

@@ -50,6 +50,8 @@ def test_the_report():
         "  model.layers.0.mlp: no kernel matches its activation, ReLU",
         "Generate:",
         "  the model: transformers' own loop, because the model is on cpu, not on CUDA",
+        "Loss:",
+        "  the model: cross_entropy",
     ]
 
 

@@ -13,7 +13,7 @@ from torch._inductor.custom_graph_pass import CustomGraphModulePass
 from torch._inductor.fx_passes import joint_graph
 
 from singe_ops import _native
-from singe_ops._ops.catalog import INFERENCE_ONLY
+from singe_ops._ops.catalog import INFERENCE_ONLY, LOSSES
 from singe_ops._torch.inductor.cost import kernel_is_faster
 from singe_ops._torch.inductor.decomposition import decomposition_of
 from singe_ops._torch.inductor.nodes import is_singe, source_of
@@ -46,7 +46,7 @@ def dissolve(graph: fx.Graph) -> int:
     exact: set[fx.Node] = set()
     try:
         for call in [] if _keeps_ops() else list(filter(is_singe, graph.nodes)):
-            if call in exact or _is_for_inference(call):
+            if call in exact or _always_stays(call):
                 continue
             if not (decomposition := decomposition_of(call)):
                 continue
@@ -61,8 +61,8 @@ def dissolve(graph: fx.Graph) -> int:
     return count
 
 
-def _is_for_inference(call: fx.Node) -> bool:
-    return getattr(call.target, "_opname", None) in INFERENCE_ONLY
+def _always_stays(call: fx.Node) -> bool:
+    return getattr(call.target, "_opname", None) in (*INFERENCE_ONLY, *LOSSES)
 
 
 def _warn_once(error: Exception) -> None:

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
-from singe_ops._ops.catalog import INFERENCE_ONLY, overload_named
+from singe_ops._ops.catalog import INFERENCE_ONLY, LOSSES, overload_named
 from singe_ops._ops.movement import materialize
 from singe_ops._program.lowering import is_program
 from singe_ops._torch import autocast
@@ -83,6 +84,19 @@ def _box(call: Call, x: Tensor) -> Tensor:
     return x
 
 
+def _sample_by_sample(call: Call) -> Any:
+    """For an op that reduces all of a sample, and whose samples are large."""
+    stacks = {name: call.stacked(x) for name, x in call.inputs.items()}
+    # An empty batch has no sample to tell the shapes of the results, so it gets one of zeros.
+    samples = [{name: x[index] for name, x in stacks.items()} for index in range(call.size)] or [
+        {name: x.new_zeros(x.shape[1:]) for name, x in stacks.items()}
+    ]
+    results = [call.op(**call.arguments | sample) for sample in samples]
+    return pytree.tree_map(
+        lambda *each: call.batched(torch.stack(each)[: call.size], each[0].shape), *results
+    )
+
+
 RULES: dict[str, Callable[[Call], Any]] = {
     "copy_": _copy,
     **dict.fromkeys(["materialize", "pad", "_pad_backward"], _from_the_end),
@@ -98,4 +112,5 @@ RULES: dict[str, Callable[[Call], Any]] = {
     "rope": attention.rope,
     "_rope_like": attention.rope,
     "kv_append": attention.kv_append,
+    **dict.fromkeys(LOSSES, _sample_by_sample),
 }

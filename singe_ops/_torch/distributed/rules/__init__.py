@@ -6,11 +6,11 @@ from torch import Tensor
 
 from singe_ops._program.lowering import is_program
 from singe_ops._torch.distributed.call import Call
-from singe_ops._torch.distributed.rules import attention, gathers, movement
+from singe_ops._torch.distributed.rules import attention, gathers, losses, movement
 from singe_ops._torch.distributed.rules.programs import program_rule
 from singe_ops._torch.distributed.sharding_rule import ShardingRule
 
-_RULES = attention.RULES | gathers.RULES | movement.RULES
+_RULES = attention.RULES | gathers.RULES | losses.RULES | movement.RULES
 
 
 def rule_of(call: Call, results: Sequence[Tensor]) -> ShardingRule:

@@ -1,0 +1,327 @@
+// A head and its loss, a few thousand tokens at a time.
+//
+// The logits of a chunk are gone by the backward pass. So `_linear_cross_entropy` also computes the
+// gradients, up to a factor, and the backward pass only scales them: three matmuls in all. A loss
+// for each token has no common factor, and its backward pass computes the logits again.
+#include "backend/backend.h"
+#include "ops/loss.h"
+#include "program/algebra.h"
+
+namespace singe {
+namespace {
+
+using namespace algebra;
+
+// The arguments that can have a gradient, and which of them are to get one.
+enum Parameter { kInput, kWeight, kBias, kParameters };
+using Mask = std::array<bool, kParameters>;
+
+// The results of `_linear_cross_entropy`. The gradients that are wanted follow in their order.
+enum Result { kLoss, kFactor, kGradients };
+
+// Only `_linear_cross_entropy` has these arguments, which follow the others.
+constexpr size_t kChunkArgument = 9, kUpstreamArgument = 10, kMaskArgument = 11;
+
+struct Head {
+  explicit Head(Arguments arguments)
+      : input(arguments[0].toTensor()),
+        weight(arguments[1].toTensor()),
+        target(arguments[2].toTensor()),
+        bias(optional(arguments[3])),
+        class_weight(optional(arguments[4])),
+        options(arguments[6], arguments[5], arguments[7], arguments[8]) {
+    if (arguments.size() <= kChunkArgument) return;
+    chunk = arguments[kChunkArgument].toOptional<int64_t>();
+    SINGE_REQUIRE(chunk.value_or(1) > 0, "expected a positive chunk, but got ", *chunk);
+    upstream = optional(arguments[kUpstreamArgument]);
+    const Arguments flags = arguments[kMaskArgument].toListRef();
+    SINGE_REQUIRE(flags.size() == kParameters, "expected 3 flags, but got ", flags.size());
+    std::ranges::transform(flags, wanted.begin(), [](const IValue& x) { return x.toBool(); });
+  }
+
+  static Tensor optional(const IValue& value) {
+    return value.isNone() ? Tensor() : value.toTensor();
+  }
+  const Tensor& parameter(int which) const {
+    return which == kInput ? input : which == kWeight ? weight : bias;
+  }
+
+  Tensor input, weight, target, bias, class_weight;
+  LossOptions options;
+  std::optional<int64_t> chunk;  // in tokens, for tests, whose logits would all fit in one
+  Tensor upstream;               // the gradient of each token's loss, if that is known
+  Mask wanted = {};
+};
+
+void check(const Head& head) {
+  const auto& [input, weight, target, bias, class_weight, options, chunk, upstream, wanted] = head;
+  SINGE_REQUIRE(input.dim() > 0, "expected input to have a last dim, but it is 0-d");
+  SINGE_REQUIRE(weight.dim() == 2, "expected a linear_weight of shape [classes, hidden], but got ",
+                weight.sym_sizes());
+  const SymInt classes = weight.sym_size(0);
+  require_sizes(weight, {classes, input.sym_size(-1)}, "linear_weight");
+  check_loss(input, target, class_weight, input.sym_sizes().slice(0, input.dim() - 1), classes);
+  if (bias.defined()) require_sizes(bias, {classes}, "linear_bias");
+  for (const auto& [name, tensor] :
+       {std::pair("linear_weight", &weight), std::pair("linear_bias", &bias)}) {
+    if (!tensor->defined()) continue;
+    common_device({&input, tensor});
+    SINGE_REQUIRE(tensor->scalar_type() == input.scalar_type(), "expected ", name, " of ",
+                  name_of(input.scalar_type()), " like input, but got ",
+                  name_of(tensor->scalar_type()));
+  }
+  if (upstream.defined()) require_sizes(upstream, target.sym_sizes(), "upstream");
+  SINGE_REQUIRE(!wanted[kBias] || bias.defined(), "expected a linear_bias to differentiate");
+}
+
+// Fewer logits than this are not worth dividing.
+constexpr int64_t kSmallBytes = 256 << 20;
+
+// Each chunk reads the whole weight twice, and a chunk that adds to its gradient moves four times
+// as much again. These many tokens hide that behind the arithmetic.
+int64_t most_tokens_in_chunk(const Head& head) {
+  return head.chunk.value_or(head.wanted[kWeight] ? 4096 : 2048);
+}
+
+// A float32 sum of the weight's gradient takes as much memory as chunks save of a small batch. Two
+// terms may be added in bfloat16, since that rounds only once more. float16 lacks the range.
+bool sums_in_bfloat16(const Head& head) {
+  return head.weight.scalar_type() == at::kBFloat16 &&
+         SINGE_KNOWN((head.weight.sym_numel() * 4).sym_gt(kSmallBytes)) &&
+         SINGE_KNOWN(head.target.sym_numel().sym_le(2 * most_tokens_in_chunk(head)));
+}
+
+int64_t tokens_in_chunk(const Head& head) {
+  if (head.chunk) return *head.chunk;
+  const auto ceil_div = [](int64_t a, int64_t b) { return (a + b - 1) / b; };
+  constexpr int64_t kTile = 128;  // of a matmul
+  const int64_t tokens = head.target.numel();
+  const int64_t small = kSmallBytes / (head.weight.size(0) * head.weight.element_size());
+  if (tokens <= small) return std::max<int64_t>(tokens, 1);
+  const int64_t most = std::max(most_tokens_in_chunk(head), small);
+  const int64_t chunks = std::max<int64_t>(ceil_div(tokens, most), 2);
+  return std::min(ceil_div(tokens, chunks * kTile) * kTile, tokens);
+}
+
+// Rows start at multiples of 128 bytes. cuBLAS is several times slower for rows that are unaligned.
+Tensor allocate_logits(const Head& head, int64_t tokens) {
+  const int64_t classes = head.weight.size(0), line = 128 / head.weight.element_size();
+  const Shape shape = {{tokens, classes}, {(classes + line - 1) / line * line, 1}};
+  return allocate(shape, head.weight.scalar_type(), head.weight.device());
+}
+
+// `out = a @ b`, or `out += a @ b`, where `out` may be float32 beside halves.
+void multiply(Tensor out, const Tensor& a, const Tensor& b, bool adds) {
+  const ScalarType dtype = out.scalar_type();
+  if (dtype != a.scalar_type() && out.is_cuda()) {  // no other device has this overload
+    at::addmm_out(out, out, a, b, dtype, /*beta=*/adds ? 1 : 0);
+  } else {
+    out.addmm_(a.to(dtype), b.to(dtype), /*beta=*/adds ? 1 : 0);
+  }
+}
+
+// The upstream gradient that the forward pass assumes. It also writes `factor`, which corrects for
+// that. A mean's own is assumed, so that a plain `backward()` has next to nothing to correct. For
+// float16 it is as large as fits, since the loss scale is not known yet and small terms must
+// survive.
+Tensor assumed_upstream(const Head& head, const Tensor& divisor, const Tensor& factor) {
+  const DType dtype = dtype_of(head.input.scalar_type());
+  const bool is_mean = head.options.reduction == Reduction::kMean;
+  const auto build = [=](Builder& builder, Input divisor, Input largest_weight) {
+    const Value one = apply(Op::expand, builder.cast(builder.real(1), divisor.dtype), divisor);
+    const Value exact = is_mean ? where(equal(divisor, 0), 0.0, one / divisor) : one;
+    Value assumed = builder.cast(builder.cast(is_mean ? one / divisor : one, dtype), divisor.dtype);
+    if (dtype == DType::F16) assumed = one * 0x1p14;
+    if (largest_weight) assumed = assumed / where(largest_weight > 0, largest_weight, 1.0);
+    builder.output(exact / assumed);
+    builder.output(assumed);
+  };
+  const Tensor largest_weight = dtype == DType::F16 && head.class_weight.defined()
+                                    ? head.class_weight.abs().max().to(at::kFloat)
+                                    : Tensor();
+  return evaluate(formula({divisor, largest_weight}, build, int(dtype) * 2 + is_mean), {factor})[1];
+}
+
+void compute(const Head& head, const Tensor& loss, const Tensor& factor, const Tensors& gradients) {
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const int64_t tokens = head.target.numel(), hidden = head.weight.size(1);
+  const Tensor input = head.input.reshape({tokens, hidden});
+  const auto column = [&](const Tensor& like) { return like.new_empty({tokens, 1}); };
+  const Rows rows = {head.target.reshape({tokens, 1}), column(loss), column(input), column(loss)};
+  const Tensor divisor = loss.new_empty({});
+  const CrossEntropy entropy("linear_cross_entropy", head.options, rows, head.class_weight,
+                             head.weight.size(0), divisor);
+
+  const bool differentiates = std::ranges::count(head.wanted, true);
+  Tensor upstream;
+  if (head.upstream.defined()) {
+    upstream = head.upstream.reshape({tokens, 1});
+    factor.fill_(1);
+  } else if (factor.defined()) {
+    upstream = assumed_upstream(head, divisor, factor);
+  }
+
+  const int64_t chunk = tokens_in_chunk(head);
+  const Tensor buffer = allocate_logits(head, chunk);
+  for (int64_t start = 0; start < std::max<int64_t>(tokens, 1); start += chunk) {
+    const int64_t count = std::min(chunk, tokens - start);
+    const Tensor x = input.narrow(0, start, count);
+    Tensor logits = buffer.narrow(0, 0, count);
+    head.bias.defined() ? at::addmm_out(logits, head.bias, x, head.weight.t())
+                        : at::mm_out(logits, x, head.weight.t());
+    entropy.measure(logits, start);
+    if (!differentiates) continue;
+
+    // From here on the buffer holds the gradient of the logits.
+    evaluate(logits_gradient(head.options, logits, rows.narrow(start, count), head.class_weight,
+                             {upstream.dim() ? upstream.narrow(0, start, count) : upstream}),
+             {logits});
+    if (head.wanted[kInput]) {
+      const Tensor out = gradients[kInput].view({tokens, hidden}).narrow(0, start, count);
+      multiply(out, logits, head.weight, false);
+    }
+    if (head.wanted[kWeight]) multiply(gradients[kWeight], logits.t(), x, start > 0);
+    if (head.wanted[kBias]) {
+      const Tensor sum = sum_over(logits, 0b10, false, loss.scalar_type());
+      start > 0 ? gradients[kBias].add_(sum) : gradients[kBias].copy_(sum);
+    }
+  }
+  entropy.finish(head.options.reduction == Reduction::kNone ? loss.view(tokens) : loss);
+}
+
+void run_head(Call& call) {
+  const Head head(call.arguments);
+  check(head);
+  const ScalarType dtype = loss_dtype(head.input.scalar_type());
+  const auto result = [&](c10::SymIntArrayRef sizes, ScalarType type) {
+    return call.result(dense_shape(Sizes(sizes)), type, head.input.device(), {{}});
+  };
+  const bool reduces = head.options.reduction != Reduction::kNone;
+  const Tensor loss = result(reduces ? c10::SymIntArrayRef() : head.target.sym_sizes(), dtype);
+  const Tensor factor = call.arguments.size() > kChunkArgument ? result({}, dtype) : Tensor();
+  Tensors gradients(kParameters);
+  for (int which = 0; which < kParameters; ++which) {
+    if (!head.wanted[which]) continue;
+    const bool is_narrow = which == kWeight && sums_in_bfloat16(head);
+    gradients[which] = result(head.parameter(which).sym_sizes(), is_narrow ? at::kBFloat16 : dtype);
+  }
+  const auto fill = [&](auto&...) { compute(head, loss, factor, gradients); };
+  solve_or_decompose(head.input.device(), fill, fill);
+}
+
+// The arguments of `_linear_cross_entropy`, from those of either op.
+Tensors call_with_gradients(torch::jit::Stack arguments, IValue upstream, Mask wanted) {
+  arguments.resize(kUpstreamArgument);
+  arguments.insert(arguments.end(), {std::move(upstream), wanted});
+  return call_op("_linear_cross_entropy", std::move(arguments));
+}
+
+Tensor scaled(const Tensor& gradient, const Tensor& factor, const Tensor& upstream,
+              ScalarType type) {
+  const DType dtype = dtype_of(type);
+  const auto build = [dtype](Builder& builder, Input gradient, Input factor, Input upstream) {
+    const Value scale = upstream ? factor * upstream : factor;
+    builder.output(builder.cast(builder.cast(gradient, factor.dtype) * scale, dtype));
+  };
+  return call_program(formula({gradient, factor, upstream}, build, int(dtype)))[0];
+}
+
+// The results after the loss are what its gradient is made of, so only a derivative of that
+// gradient reaches them.
+void require_first_order(const Tensors& gradients) {
+  SINGE_REQUIRE_AS(Unsupported,
+                   std::ranges::none_of(std::span(gradients).subspan(kFactor), &Tensor::defined),
+                   "this op has no second derivative");
+}
+
+Tensors refuse_forward_mode(const Tensors&, const Tensors&) {
+  throw Unsupported("this op has no derivative in forward mode");
+}
+
+// Where each parameter is among the tensors of the arguments, which have the target too.
+constexpr size_t kPlaces[kParameters] = {0, 1, 3};
+
+// The gradient of each argument, from the results of a call that `computed` some of them.
+Tensors gradients_from(std::span<const Tensor> results, Mask computed, Mask wanted,
+                       const Tensor& upstream, ScalarType dtype) {
+  Tensors gradients(kPlaces[kBias] + 1);
+  for (int which = 0, next = kGradients; which < kParameters; next += computed[which++]) {
+    SINGE_REQUIRE_AS(Unsupported, computed[which] || !wanted[which],
+                     "this op has no second derivative");
+    if (wanted[which])
+      gradients[kPlaces[which]] = scaled(results[next], results[kFactor], upstream, dtype);
+  }
+  return gradients;
+}
+
+Derivative derive_head(Arguments arguments, const TensorFlags& inputs) {
+  const Head head(arguments);
+  require_constant_weight(head.class_weight);
+  const ScalarType dtype = head.input.scalar_type();
+  const auto mask_of = [has_bias = head.bias.defined()](const TensorFlags& wanted) {
+    return Mask{wanted[kPlaces[kInput]], wanted[kPlaces[kWeight]],
+                has_bias && wanted[kPlaces[kBias]]};
+  };
+
+  if (head.options.reduction != Reduction::kNone) {
+    const size_t count = kGradients + std::ranges::count(head.wanted, true);
+    TensorFlags saves(inputs.size() + kFactor, false);
+    saves.resize(inputs.size() + count, true);
+    const auto scale = [=, computed = head.wanted](const Tensors& saved, const Tensors& gradients,
+                                                   const TensorFlags& wanted) {
+      require_first_order(gradients);
+      return gradients_from(std::span(saved).last(count), computed, mask_of(wanted),
+                            gradients[kLoss], dtype);
+    };
+    return {std::move(saves), scale, refuse_forward_mode};
+  }
+
+  // The tensors come back from autograd, which checks that they have not changed.
+  torch::jit::Stack others = arguments.vec();
+  for (IValue& argument : others) {
+    if (argument.isTensor()) argument = Tensor();
+  }
+  const auto recompute = [=](const Tensors& saved, const Tensors& gradients,
+                             const TensorFlags& wanted) {
+    require_first_order(gradients);
+    torch::jit::Stack all = others;
+    for (auto next = saved.begin(); IValue& argument : all) {
+      if (argument.isTensor()) argument = *next++;
+    }
+    const Mask mask = mask_of(wanted);
+    return gradients_from(call_with_gradients(all, gradients[kLoss], mask), mask, mask, {}, dtype);
+  };
+  return {TensorFlags(inputs.size(), true), recompute, refuse_forward_mode};
+}
+
+Tensors for_training(Arguments arguments) {
+  const Head head(arguments);
+  Mask wanted = {};
+  if (head.options.reduction != Reduction::kNone && at::GradMode::is_enabled()) {
+    for (int which = 0; which < kParameters; ++which)
+      wanted[which] = head.parameter(which).defined() && head.parameter(which).requires_grad();
+  }
+  return {call_with_gradients(arguments.vec(), {}, wanted)[kLoss]};
+}
+
+}  // namespace
+
+void define_linear_cross_entropy(Registry& registry) {
+  const std::string parameters =
+      "Tensor input, Tensor linear_weight, Tensor target, *, Tensor? linear_bias=None, "
+      "Tensor? weight=None, str reduction=\"mean\", int ignore_index=-100, "
+      "float label_smoothing=0.0, float? softcap=None";
+  registry.define({.name = "_linear_cross_entropy",
+                   .overload = "",
+                   .parameters = parameters + ", int? chunk, Tensor? upstream, bool[] wanted",
+                   .returns = "Tensor[]",
+                   .run = run_head,
+                   .derive = derive_head});
+  registry.define({.name = "linear_cross_entropy",
+                   .overload = "",
+                   .parameters = parameters,
+                   .run = run_head,
+                   .for_training = for_training});
+}
+
+}  // namespace singe
