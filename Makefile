@@ -2,8 +2,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE := $(wildcard csrc/*/*) setup.py singe_ops/_native/build.py
 CPP := $(wildcard csrc/*/* tests/*/*.h tests/*/*.cpp tests/*/*.cuh)
+TRANSFORMERS_oldest := ==5.17.*
+TRANSFORMERS_known := ==5.27.*
 
-.PHONY: demo test stress lint format sanitize check-installs clean
+.PHONY: demo test stress lint format sanitize check-installs models changed-code clean
 
 demo: .venv/built
 	$(BIN)/python -m singe_ops demo
@@ -34,6 +36,20 @@ sanitize: .venv/built .venv/has-dev
 # Real installs, each with a full build. Each variable names virtual environments that hold only torch.
 check-installs:
 	$(PYTHON) scripts/check_installs.py --install $(INSTALL) --swap $(SWAP)
+
+# Every causal model type, patched against stock, on the oldest and the newest transformers.
+models: build/transformers-oldest build/transformers-newest | .venv/built
+	for release in $^; do PYTHONPATH=$$release $(BIN)/python -m scripts.model_table || exit; done
+
+changed-code: build/transformers-known build/transformers-newest | .venv/built
+	$(BIN)/python -m scripts.changed_code $(addsuffix /transformers,$^)
+
+# Installed anew each time, since the newest release moves on.
+build/transformers-%: .venv/has-dev FORCE
+	rm -rf $@
+	$(BIN)/pip install --quiet --target $@ "transformers$(TRANSFORMERS_$*)"
+
+FORCE:
 
 clean:
 	rm -rf build singe_ops/*.so .venv/built

@@ -4,6 +4,9 @@
 // in shared memory, where an epilogue finishes each element. With `kPaired`, a tile is 8 rows of
 // each of two matrices, and the epilogue gets both products, as a gated MLP needs.
 //
+// With `Routed` weights, each matrix is a stack of experts. A list in device memory names some of
+// them, and each entry of the list gets blocks and results of its own.
+//
 // The weights must not be the result of a kernel that may still be running.
 #pragma once
 
@@ -81,16 +84,51 @@ struct alignas(8) MatvecShape {
   u32 first_partial;  // its offset in shared memory
 };
 
+// What a block works on.
+struct Assignment {
+  Index first_tile;
+  i64 expert;  // negative for none
+  u32 first_vector, first_result;
+};
+
+struct Dense {
+  static constexpr bool kRouted = false;
+
+  SINGE_FN Assignment assignment(const MatvecShape&) const { return {block_index(), 0, 0, 0}; }
+  SINGE_FN i64 weights_offset(i64, int) const { return 0; }
+  SINGE_FN i64 bias_offset(i64, int) const { return 0; }
+};
+
+struct alignas(8) Routed {
+  static constexpr bool kRouted = true;
+
+  const i64* experts;
+  i64 experts_stride, expert_count, weight_strides[2], bias_strides[2];
+  u32 vectors_step;  // from one entry to the next
+
+  SINGE_FN Assignment assignment(const MatvecShape& shape) const {
+    const u32 entry = block_index() / shape.blocks;
+    i64 expert = load(experts + entry * experts_stride);
+    if (expert >= expert_count) {
+      fail_assertion("singe::matvec: expert < the number of experts");
+      expert = -1;
+    }
+    return {block_index() % shape.blocks, expert, entry * vectors_step, entry * shape.vectors};
+  }
+  SINGE_FN i64 weights_offset(i64 expert, int half) const { return expert * weight_strides[half]; }
+  SINGE_FN i64 bias_offset(i64 expert, int half) const { return expert * bias_strides[half]; }
+};
+
 // There are at most `kVectors`. A warp reads `kUnroll` fragments of each of its rows in a round.
 template <class Epilogue, class T, bool kPaired, bool kAligned, bool kWholeRounds, int kVectors,
-          int kUnroll, class Operands, class Out, class Vectors>
+          int kUnroll, class Operands, class Out, class Vectors, class Routing = Dense>
 struct Matvec;
 
 template <class Epilogue, class T, bool kPaired, bool kAligned, bool kWholeRounds, int kVectors,
-          int kUnroll, class... In, class Out, class Vectors>
+          int kUnroll, class... In, class Out, class Vectors, class Routing>
 struct Matvec<Epilogue, T, kPaired, kAligned, kWholeRounds, kVectors, kUnroll, List<In...>, Out,
-              Vectors>
-    : MatvecShape, In..., Out {
+              Vectors, Routing>
+    : MatvecShape, In..., Out, Routing {
   static constexpr u32 kWarps = kThreads / kWarpSize;
   static constexpr u32 kStep = kQuadSize * kFragmentWidth;  // the columns of a warp's one load
   static constexpr u32 kRound = kWarps * kUnroll * kStep;
@@ -119,33 +157,37 @@ struct Matvec<Epilogue, T, kPaired, kAligned, kWholeRounds, kVectors, kUnroll, L
   };
 
   SINGE_FN void run() const {
-    Index tile = block_index();
     Round round;
     // Memory then stays busy between two kernels, which saves a tenth of a 1B model's step.
     release_next_kernel();
-    load_weights(rows_of(tile, 0), round);
-    wait_for_previous_kernel();
-    if constexpr (!Vectors::kShared) load_vectors(0, round);
+    if constexpr (Routing::kRouted) wait_for_previous_kernel();
+    const Assignment own = Routing::assignment(*this);
+    if (own.expert < 0) return;
+    Index tile = own.first_tile;
+    load_weights(rows_of(own, tile, 0), round);
+    if constexpr (!Routing::kRouted) wait_for_previous_kernel();
+    if constexpr (!Vectors::kShared) load_vectors(own, 0, round);
     source.prepare();
 
 #pragma unroll 1
     for (u32 buffer = 0; tile < tiles; tile += blocks, buffer ^= 1) {
-      const Finisher finisher = find_finisher(tile);
+      const Finisher finisher = find_finisher(own, tile);
       f32 sums[kVectorGroups][4] = {};
 #pragma unroll 1
       for (Index first = 0; first < columns; first += kRound) {
         // The next tile's first round is in flight while this one is finished.
         const bool is_last = first + kRound >= columns;
-        const Rows next = rows_of(is_last ? tile + blocks : tile, is_last ? 0 : first + kRound);
-        if constexpr (Vectors::kShared) load_vectors(first, round);
+        const Rows next =
+            rows_of(own, is_last ? tile + blocks : tile, is_last ? 0 : first + kRound);
+        if constexpr (Vectors::kShared) load_vectors(own, first, round);
         multiply(round, sums);
         if (is_last && tile + blocks >= tiles) break;
         load_weights(next, round);
-        if constexpr (!Vectors::kShared) load_vectors(next.first_column, round);
+        if constexpr (!Vectors::kShared) load_vectors(own, next.first_column, round);
       }
       share(sums, buffer);
       sync_block();
-      if (finisher.exists) finish(finisher, buffer);
+      if (finisher.exists) finish(own, finisher, buffer);
     }
   }
 
@@ -173,16 +215,16 @@ struct Matvec<Epilogue, T, kPaired, kAligned, kWholeRounds, kVectors, kUnroll, L
   // A row past the end is the last one again, and nothing uses its sum. The addresses are worked
   // out here, while the last round is still on its way, since no load is in flight once that has
   // come.
-  SINGE_FN Rows rows_of(Index tile, Index first_column) const {
+  SINGE_FN Rows rows_of(const Assignment& own, Index tile, Index first_column) const {
     Rows rows = {{}, {}, first_column};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Weights<T>& matrix = matrix_of(tile, half);
       const Index row = smaller(row_of(tile, half, quad_index()), matrix.rows - 1);
       rows.stride[half] = kAligned ? 1 : matrix.stride;
-      rows.start[half] =
-          computed_here(matrix.data + Index(row * matrix.row_stride +
-                                            column_of(first_column) * rows.stride[half]));
+      rows.start[half] = computed_here(
+          matrix.data + Routing::weights_offset(own.expert, kPaired * half) +
+          Index(row * matrix.row_stride + column_of(first_column) * rows.stride[half]));
     }
     return rows;
   }
@@ -200,12 +242,12 @@ struct Matvec<Epilogue, T, kPaired, kAligned, kWholeRounds, kVectors, kUnroll, L
   }
 
   // A vector past the end is the last one again.
-  SINGE_FN void load_vectors(Index first, Round& round) const {
+  SINGE_FN void load_vectors(const Assignment& own, Index first, Round& round) const {
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
 #pragma unroll
       for (int group = 0; group < kVectorGroups; ++group) {
-        const u32 vector = smaller(8 * group + quad_index(), vectors - 1);
+        const u32 vector = own.first_vector + smaller(8 * group + quad_index(), vectors - 1);
         round.vectors[u][group] =
             source.read(vector, column_of(first), u * kStep, columns_left(first, u));
       }
@@ -245,7 +287,7 @@ struct Matvec<Epilogue, T, kPaired, kAligned, kWholeRounds, kVectors, kUnroll, L
   }
 
   // It starts its loads, which then wait behind the tile's products.
-  SINGE_FN Finisher find_finisher(Index tile) const {
+  SINGE_FN Finisher find_finisher(const Assignment& own, Index tile) const {
     const Weights<T>& matrix = matrix_of(tile, 0);
     const Index row = row_of(tile, 0, thread_index() % kOutputsPerTile);
     Finisher finisher = {};
@@ -255,13 +297,14 @@ struct Matvec<Epilogue, T, kPaired, kAligned, kWholeRounds, kVectors, kUnroll, L
     (In::template fetch<false>(finisher.cell, 1, finisher), ...);
 #pragma unroll
     for (int half = 0; half < 1 + kPaired; ++half) {
-      const Weights<T>& own = matrix_of(tile, half);
-      if (own.bias) finisher.biases[half] = load(own.bias + row * own.bias_stride);
+      const Weights<T>& biased = matrix_of(tile, half);
+      const i64 first = Routing::bias_offset(own.expert, half);
+      if (biased.bias) finisher.biases[half] = load(biased.bias + first + row * biased.bias_stride);
     }
     return finisher;
   }
 
-  SINGE_FN void finish(const Finisher& finisher, u32 buffer) const {
+  SINGE_FN void finish(const Assignment& own, const Finisher& finisher, u32 buffer) const {
     f32 products[1 + kPaired];
 #pragma unroll
     for (int half = 0; half < 1 + kPaired; ++half) {
@@ -280,7 +323,7 @@ struct Matvec<Epilogue, T, kPaired, kAligned, kWholeRounds, kVectors, kUnroll, L
     } else {
       Epilogue::run(products[0], In::resolve(finisher)[0]..., result.lane[0]);
     }
-    Out::write(finisher.cell, result);
+    Out::write(Cell{finisher.cell.packed, own.first_result + finisher.cell.other}, result);
   }
 };
 

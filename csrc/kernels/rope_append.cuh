@@ -8,7 +8,8 @@
 
 namespace singe {
 
-// A lane has `kPairs` channels and their partners. `Program` turns one channel.
+// A lane has `kPairs` channels and their partners. `Program` turns one channel. The tables have an
+// entry for each of the first `turned` pairs, and the others pass through.
 template <class Program, class T, class Angle, class Length, int kPairs>
 struct RopeAppend {
   enum { kQuery, kKey, kValue };
@@ -20,7 +21,7 @@ struct RopeAppend {
   Heads<const Length> lengths;
   f32 eps[2], weight_offsets[2];
   Divider<u32> heads;  // of all three
-  u32 query_heads, key_heads, batch_size, half, capacity;
+  u32 query_heads, key_heads, batch_size, half, turned, capacity, interleaved;
 
   SINGE_FN void run() const {
     u32 batch = (block_index() * kThreads + thread_index()) / kWarpSize;
@@ -33,14 +34,15 @@ struct RopeAppend {
     if (batch >= batch_size) return;
 
     const i64 position = kind == kQuery ? 0 : i64(load(lengths.at(0, 0, 0, batch))) - 1;
-    f32 x[2 * kPairs] = {}, weights[2 * kPairs] = {}, cosines[2 * kPairs] = {},
-              sines[2 * kPairs] = {};
+    f32 x[2 * kPairs] = {}, weights[2 * kPairs] = {}, cosines[kPairs] = {}, sines[kPairs] = {};
 #pragma unroll
     for (int c = 0; c < 2 * kPairs; ++c) {
       if (!exists(c)) continue;
       x[c] = convert<f32>(load(inputs[kind].at(channel_of(c), 0, head, batch)));
-      cosines[c] = convert<f32>(load(cos.at(channel_of(c), 0, 0, batch)));
-      sines[c] = convert<f32>(load(sin.at(channel_of(c), 0, 0, batch)));
+      if (c % 2 == 0 && turns(c)) {
+        cosines[c / 2] = convert<f32>(load(cos.at(pair_of(c), 0, 0, batch)));
+        sines[c / 2] = convert<f32>(load(sin.at(pair_of(c), 0, 0, batch)));
+      }
       if (is_normed) weights[c] = convert<f32>(load(norm_weights[kind].at(channel_of(c), 0, 0, 0)));
     }
     if (u64(position) >= capacity)
@@ -59,7 +61,8 @@ struct RopeAppend {
 #pragma unroll
     for (int c = 0; c < 2 * kPairs; ++c) {
       f32 y = x[c];
-      if (kind != kValue) Program::run(x[c], cosines[c], x[c ^ 1], c % 2 ? sines[c] : -sines[c], y);
+      if (kind != kValue && turns(c))
+        Program::run(x[c], cosines[c / 2], x[c ^ 1], c % 2 ? sines[c / 2] : -sines[c / 2], y);
       if (exists(c)) store(outputs[kind].at(channel_of(c), position, head, batch), convert<T>(y));
     }
   }
@@ -67,7 +70,10 @@ struct RopeAppend {
  private:
   static SINGE_FN u32 pair_of(int c) { return c / 2 * kWarpSize + thread_index() % kWarpSize; }
   SINGE_FN bool exists(int c) const { return pair_of(c) < half; }
-  SINGE_FN u32 channel_of(int c) const { return pair_of(c) + c % 2 * half; }
+  SINGE_FN bool turns(int c) const { return pair_of(c) < turned; }
+  SINGE_FN u32 channel_of(int c) const {
+    return turns(c) && !interleaved ? pair_of(c) + c % 2 * turned : 2 * pair_of(c) + c % 2;
+  }
 };
 
 }  // namespace singe

@@ -1,5 +1,9 @@
 // `epilogue(prologue(inputs) @ weights.T + biases, operands)`, for a few vectors. The epilogue's
 // first inputs are float32 products: one of all the matrices side by side, or one of each of two.
+//
+// With `experts`, weights and biases are stacks, and the result has the products with each expert
+// that is listed, one after another. Those of a negative entry are not written. With `own_vectors`,
+// each entry has vectors of its own, laid out likewise.
 #include "plan/matvec.h"
 
 #include "apply/launches.h"
@@ -19,6 +23,8 @@ struct Projection {
   const Program& epilogue;
   Arguments operands;
   size_t products;
+  const Tensor* experts;
+  bool own_vectors;
   Sizes result_sizes;
 
   explicit Projection(Arguments arguments)
@@ -29,8 +35,11 @@ struct Projection {
         biases(arguments[4].toListRef()),
         epilogue(parse_program(arguments[5].toStringRef())),
         operands(arguments[6].toListRef()),
-        products(epilogue.inputs.size() - operands.size()) {
+        products(epilogue.inputs.size() - operands.size()),
+        experts(arguments[7].isNone() ? nullptr : &arguments[7].toTensor()),
+        own_vectors(experts && arguments[8].toBool()) {
     check_reductions(prologue, prologue_shapes);
+    if (experts) check_experts();
     check_vectors();
     check_matrices();
     check_epilogue();
@@ -38,6 +47,10 @@ struct Projection {
 
   DType dtype() const { return prologue.program->outputs[0].dtype; }
   const Sizes& vector_sizes() const { return prologue_shapes.outputs[0]; }
+  SymInt entries() const { return experts ? experts->sym_size(0) : 1; }
+  SymInt vector_count() const {
+    return own_vectors ? vector_sizes()[0] / entries() : vector_sizes()[0];
+  }
 
   Application finishing(Arguments given_products) const {
     Application application = {&epilogue, {}};
@@ -48,12 +61,23 @@ struct Projection {
   }
 
  private:
+  void check_experts() const {
+    SINGE_REQUIRE(experts->dim() == 1 && entries() > 0 && experts->scalar_type() == at::kLong,
+                  "expected a list of int64 experts, but got ", name_of(experts->scalar_type()),
+                  " of shape ", experts->sym_sizes());
+    SINGE_REQUIRE(operands.empty() && weights.size() == products,
+                  "expected experts to have a weight for each product, and no operands");
+  }
+
   void check_vectors() const {
     SINGE_REQUIRE(prologue_shapes.outputs.size() == 1 && vector_sizes().size() == 2 &&
-                      !prologue.program->outputs[0].squeezed && vector_sizes()[0] <= kMostVectors &&
+                      !prologue.program->outputs[0].squeezed && vector_count() <= kMostVectors &&
                       vector_sizes()[1] > 0,
                   "expected the prologue to give at most ", kMostVectors,
                   " vectors with elements, but got shape ", c10::SymIntArrayRef(vector_sizes()));
+    SINGE_REQUIRE(!own_vectors || vector_sizes()[0] % entries() == 0,
+                  "expected as many vectors for each of ", entries(), " experts, but got ",
+                  vector_sizes()[0]);
     SINGE_REQUIRE_AS(Unsupported, is_in(dtype(), kFloat) && computed(dtype()) == DType::F32,
                      "expected float16, bfloat16 or float32 vectors, but got ",
                      traits(dtype()).name);
@@ -64,14 +88,20 @@ struct Projection {
         !weights.empty() && weights.size() <= kMostMatrices && biases.size() == weights.size(),
         "expected 1 to ", kMostMatrices, " weights and as many biases, but got ", weights.size(),
         " and ", biases.size());
-    result_sizes = {vector_sizes()[0], 0};
+    result_sizes = {entries() * vector_count(), 0};
+    const int stacked = experts != nullptr;
+    const auto stack_of = [&](Sizes sizes) {
+      if (stacked) sizes.insert(sizes.begin(), weights[0].toTensor().sym_size(0));
+      return sizes;
+    };
     for (size_t index = 0; index < weights.size(); ++index) {
       const Tensor& weight = weights[index].toTensor();
-      SINGE_REQUIRE(weight.dim() == 2 && weight.sym_size(0) > 0,
+      SINGE_REQUIRE(weight.dim() == 2 + stacked && weight.sym_size(stacked) > 0,
                     "expected a weight with rows and columns, but got shape ", weight.sym_sizes());
-      const SymInt rows = weights[products == 2 ? 0 : index].toTensor().sym_size(0);
-      require_sizes(weight, {rows, vector_sizes()[1]}, "a weight");
-      if (biases[index].isTensor()) require_sizes(biases[index].toTensor(), {rows}, "a bias");
+      const SymInt rows = weights[products == 2 ? 0 : index].toTensor().sym_size(stacked);
+      require_sizes(weight, stack_of({rows, vector_sizes()[1]}), "a weight");
+      if (biases[index].isTensor())
+        require_sizes(biases[index].toTensor(), stack_of({rows}), "a bias");
       for (const IValue* parameter : {&weights[index], &biases[index]}) {
         SINGE_REQUIRE(
             parameter->isNone() || parameter->toTensor().scalar_type() == scalar_type_of(dtype()),
@@ -109,7 +139,7 @@ bool runs_in_kernel(const Projection& p) {
         size_along(p.prologue_shapes.reductions[index], 1) != sizes[1])
       return false;
   }
-  return program.only_copies() || suits_prologue(program, sizes[0], sizes[1]);
+  return program.only_copies() || (!p.own_vectors && suits_prologue(program, sizes[0], sizes[1]));
 }
 
 Matvec describe(const Projection& p, const Application& vectors, const Tensor& out) {
@@ -117,7 +147,7 @@ Matvec describe(const Projection& p, const Application& vectors, const Tensor& o
   const std::vector<IValue> stand_ins(p.products, 0.0);
   Matvec matvec = {p.dtype(),
                    sizes[1],
-                   sizes[0],
+                   p.vector_count().expect_int(),
                    p.products == 2,
                    {},
                    describe_inputs(vectors, sizes, out.device()),
@@ -126,19 +156,29 @@ Matvec describe(const Projection& p, const Application& vectors, const Tensor& o
     const Tensor& weight = p.weights[index].toTensor();
     const IValue& bias = p.biases[index];
     matvec.matrices.push_back(
-        {weight.size(0), view_of(weight, 2),
+        {weight.size(-2), view_of(weight, 2),
          bias.isNone() ? std::nullopt : std::optional(view_of(bias.toTensor(), 1))});
+  }
+  if (p.experts) {
+    matvec.routing = Matvec::Routing{view_of(*p.experts, 1), p.experts->size(0),
+                                     p.weights[0].toTensor().size(0), p.own_vectors};
   }
   return matvec;
 }
 
 void project_portably(const Projection& p, const Tensor& vectors, const Tensor& out) {
   evaluate_portably(p.prologue, vectors);
+  const auto listed = [&](const IValue& parameter) {
+    const Tensor& all = parameter.toTensor();
+    return (p.experts ? all.index_select(0, p.experts->clamp_min(0)) : all).to(at::kFloat);
+  };
+  Tensor x = vectors.to(at::kFloat);
+  if (p.own_vectors) x = x.unflatten_symint(0, {p.entries(), p.vector_count()});
   Tensors products;
   for (size_t index = 0; index < p.weights.size(); ++index) {
-    const Tensor product =
-        at::linear(vectors.to(at::kFloat), p.weights[index].toTensor().to(at::kFloat));
-    products.push_back(p.biases[index].isNone() ? product : product + p.biases[index].toTensor());
+    Tensor product = x.matmul(listed(p.weights[index]).mT());
+    if (!p.biases[index].isNone()) product = product + listed(p.biases[index]).unsqueeze(-2);
+    products.push_back(product.flatten(0, -2));
   }
   if (p.products == 1) products = {at::cat(products, 1)};
   const std::vector<IValue> given(products.begin(), products.end());
@@ -153,6 +193,7 @@ void matvec(Call& call) {
       if (value.isTensor()) inputs.push_back(&value.toTensor());
     }
   }
+  if (p.experts) inputs.push_back(p.experts);
   const c10::Device device = common_device(inputs);
   const Tensor out = call.result(dense_shape(p.result_sizes),
                                  scalar_type_of(p.epilogue.outputs[0].dtype), device, {inputs});
@@ -177,7 +218,7 @@ void define_matvec(Registry& registry) {
       .overload = "",
       .parameters =
           "str prologue, Tensor[] inputs, Scalar[] numbers, Tensor[] weights, Tensor?[] biases, "
-          "str epilogue, Tensor[] operands",
+          "str epilogue, Tensor[] operands, Tensor? experts=None, bool own_vectors=False",
       .run = matvec,
       .returns_differentiable = [](Arguments) { return true; },
   });

@@ -1,5 +1,5 @@
 // For one new token: norms each head of q and k, turns them, and writes k and v to their caches at
-// `lengths - 1`.
+// `lengths - 1`. The tables have an entry for each pair of channels that turns, and may have none.
 #include "plan/rope_append.h"
 
 #include "backend/backend.h"
@@ -19,7 +19,8 @@ enum {
   kLengths,
   kNormWeights,
   kEps = 11,
-  kWeightOffsets = 13
+  kWeightOffsets = 13,
+  kInterleaved = 15
 };
 
 void check(const Call& call) {
@@ -54,8 +55,11 @@ void check(const Call& call) {
     require(kOutputs + kind, "caches", {batch, key_heads, capacity, size}, type);
     require(kNormWeights + kind - 1, "a norm's weight", {size}, type);
   }
+  const SymInt pairs = cos.sym_size(2);
+  SINGE_REQUIRE(pairs * 2 <= size, "expected cos to have at most an entry for each pair of ", size,
+                " channels, but got ", pairs);
   for (const int at : {kCos, kSin})
-    require(at, "cos and sin", {is_one(cos.sym_size(0)) ? 1 : batch, 1, size}, cos.scalar_type());
+    require(at, "cos and sin", {is_one(cos.sym_size(0)) ? 1 : batch, 1, pairs}, cos.scalar_type());
   require(kLengths, "lengths", {batch}, index);
 }
 
@@ -82,7 +86,9 @@ RopeAppend describe(const Call& call) {
           .query_heads = q.size(1),
           .key_heads = k_cache.size(1),
           .head_size = q.size(3),
+          .turned_pairs = call.tensor(kCos).size(2),
           .capacity = k_cache.size(2),
+          .interleaved = call.arguments[kInterleaved].toBool(),
           .eps = pair(kEps),
           .weight_offsets = pair(kWeightOffsets),
           .inputs = {view(kInputs), view(kInputs + 1), view(kInputs + 2)},
@@ -101,8 +107,9 @@ void append_portably(const Call& call) {
     return call_op("rms_norm", {x, weight, call.arguments[kEps + kind],
                                 call.arguments[kWeightOffsets + kind]})[0];
   };
-  const Tensors turned = call_op(
-      "rope", {normed(0), normed(1), call.tensor(kCos), call.tensor(kSin), false, IValue()});
+  const Tensors turned =
+      call_op("rope", {normed(0), normed(1), call.tensor(kCos), call.tensor(kSin),
+                       call.arguments[kInterleaved], call.tensor(kCos).sym_size(2) * 2});
   const Tensor positions = call.tensor(kLengths).unsqueeze(1) - 1;
   SINGE_REQUIRE_AS(BadIndex, positions.ge(0).all().item<bool>(), "expected lengths of at least 1");
   call_op("kv_append.Tensor", {call.tensor(kOutputs + 1), call.tensor(kOutputs + 2), turned[1],
@@ -137,7 +144,7 @@ void define_rope_append(Registry& registry) {
       .parameters =
           "Tensor(a!) q_out, Tensor(b!) k_cache, Tensor(c!) v_cache, Tensor q, Tensor k, Tensor v, "
           "Tensor cos, Tensor sin, Tensor lengths, Tensor? q_weight, Tensor? k_weight, "
-          "float q_eps, float k_eps, float q_offset, float k_offset",
+          "float q_eps, float k_eps, float q_offset, float k_offset, bool interleaved",
       .returns = "()",
       .run = rope_append,
       .writes = Writes::kGiven,

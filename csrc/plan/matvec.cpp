@@ -16,8 +16,9 @@ constexpr int kWarps = 8, kBlocksPerMultiprocessor = 2;
 constexpr int kMostPrologueVectors = 2, kMostPrologueBytes = 32 << 10;
 
 bool has_aligned_rows(const View& view, DType dtype) {
-  return view.strides[0] == 1 &&
-         (view.address | view.strides[1] * size_of(dtype)) % kPackBytes == 0;
+  uintptr_t offsets = view.address;
+  for (int dim = 1; dim < view.strides.size(); ++dim) offsets |= view.strides[dim] * size_of(dtype);
+  return view.strides[0] == 1 && offsets % kPackBytes == 0;
 }
 
 // Shared memory holds the cells of the prologue's reductions, the vectors, and the partial sums.
@@ -79,6 +80,29 @@ void put_matrices(Launch& launch, const Matvec& m) {
   }
 }
 
+void put_routing(Launch& launch, const Matvec& m) {
+  const Matvec::Routing& routing = *m.routing;
+  const Matvec::Matrix &first = m.matrices.front(), &last = m.matrices.back();
+  launch.put_bound(routing.experts.slot, routing.experts.address);
+  for (const int64_t field :
+       {routing.experts.strides[0], routing.expert_count, first.weights.strides[2],
+        last.weights.strides[2], first.bias ? first.bias->strides[1] : 0,
+        last.bias ? last.bias->strides[1] : 0}) {
+    launch.put(field);
+  }
+  launch.put_index(routing.has_own_vectors ? m.vector_count : 0, true);
+  launch.align(8);
+}
+
+// How many blocks share out the tiles of the matrices, or of each expert that is listed.
+int64_t blocks_for(const Matvec& m, const Target& target, int64_t tiles) {
+  int64_t blocks = int64_t(target.multiprocessors) * kBlocksPerMultiprocessor;
+  // Several vectors may choose the same expert and leave entries empty. Smaller shares fill those
+  // gaps.
+  if (m.routing) blocks = blocks * (m.vector_count > 1 ? 4 : 1) / m.routing->entries;
+  return std::clamp<int64_t>(blocks, 1, tiles);
+}
+
 }  // namespace
 
 bool suits_prologue(const Program& prologue, int64_t vectors, int64_t columns) {
@@ -88,7 +112,12 @@ bool suits_prologue(const Program& prologue, int64_t vectors, int64_t columns) {
 }
 
 void lift(Matvec& m, Bindings& bindings) {
-  bindings.add_to_key({static_cast<int>(m.dtype), m.paired, std::ssize(m.matrices)});
+  bindings.add_to_key(
+      {static_cast<int>(m.dtype), m.paired, std::ssize(m.matrices), m.routing.has_value()});
+  if (m.routing) {
+    bindings.add_to_key({m.routing->entries, m.routing->expert_count, m.routing->has_own_vectors});
+    bindings.lift(m.routing->experts);
+  }
   for (Matvec::Matrix& matrix : m.matrices) {
     bindings.add_to_key({matrix.rows, matrix.bias.has_value()});
     bindings.lift(matrix.weights);
@@ -120,7 +149,8 @@ void plan(Matvec& m, const Target& target, std::vector<Launch>& launches) {
   const int unroll = divide_up(steps, divide_up(steps, std::max(most_unroll, 1)));
   launch.threads = kWarps * kWarpSize;
   launch.resident_blocks = kBlocksPerMultiprocessor;
-  launch.blocks = std::min(tiles, int64_t(target.multiprocessors) * kBlocksPerMultiprocessor);
+  const int64_t blocks = blocks_for(m, target, tiles);
+  launch.blocks = blocks * (m.routing ? m.routing->entries : 1);
   launch.accumulates = true;
 
   const bool is_computed = !m.prologue.program->only_copies();
@@ -133,7 +163,7 @@ void plan(Matvec& m, const Target& target, std::vector<Launch>& launches) {
                vectors, ", ", unroll, ", ");
   launch.put_index(m.columns);
   launch.put_index(tiles);
-  for (const int64_t field : {m.vector_count, launch.blocks, int64_t(first_partial)})
+  for (const int64_t field : {m.vector_count, blocks, int64_t(first_partial)})
     launch.put_index(field, true);
   launch.align(8);
   const int products = 1 + m.paired;
@@ -143,9 +173,10 @@ void plan(Matvec& m, const Target& target, std::vector<Launch>& launches) {
   launch.spell(", ");
   add_output(launch, m.epilogue, 0, Access::kAligned, 1);
   launch.spell(", ");
+  if (m.routing) put_routing(launch, m);
   put_matrices(launch, m);
   is_computed ? add_shared_vectors(launch, m) : add_global_vectors(launch, m);
-  launch.spell(">");
+  launch.spell(m.routing ? ", Routed>" : ">");
   launch.width = aligned ? kPackBytes / size_of(m.dtype) : 1;
   launch.pack_bytes = launch.width * size_of(m.dtype);
   add_launch(std::move(launch), launches);

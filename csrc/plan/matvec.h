@@ -15,6 +15,13 @@ struct Matvec {
     std::optional<View> bias;
   };
 
+  // The matrices are stacks of `expert_count`, and `experts` lists which of them to use.
+  struct Routing {
+    View experts;
+    int64_t entries, expert_count;
+    bool has_own_vectors;  // each entry has `vector_count` of them, and does not share them
+  };
+
   DType dtype;
   int64_t columns, vector_count;
   bool paired;  // the epilogue takes the products of two matrices, and not those of all in a row
@@ -23,6 +30,7 @@ struct Matvec {
   Problem prologue;
   // Over outputs and vectors. Numbers stand in for its first inputs, which are the products.
   Problem epilogue;
+  std::optional<Routing> routing = std::nullopt;
 };
 
 inline constexpr int64_t kMostVectors = 16;

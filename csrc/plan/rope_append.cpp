@@ -9,7 +9,7 @@ namespace singe {
 void lift(RopeAppend& a, Bindings& bindings) {
   bindings.add_to_key({static_cast<int>(a.dtype), static_cast<int>(a.angle),
                        static_cast<int>(a.length), a.batch, a.query_heads, a.key_heads, a.head_size,
-                       a.capacity, std::bit_cast<int64_t>(a.eps),
+                       a.turned_pairs, a.capacity, a.interleaved, std::bit_cast<int64_t>(a.eps),
                        std::bit_cast<int64_t>(a.weight_offsets)});
   for (int kind = 0; kind < 3; ++kind)
     bindings.lift(a.inputs[kind]), bindings.lift(a.outputs[kind]);
@@ -36,7 +36,8 @@ void plan(const RopeAppend& a, const Target&, std::vector<Launch>& launches) {
   launch.put(a.eps);
   launch.put(a.weight_offsets);
   launch.put_divider(heads, true);
-  for (const int64_t field : {a.query_heads, a.key_heads, a.batch, a.head_size / 2, a.capacity})
+  for (const int64_t field : {a.query_heads, a.key_heads, a.batch, a.head_size / 2, a.turned_pairs,
+                              a.capacity, int64_t(a.interleaved)})
     launch.put_index(field, true);
   launch.align(8);
   add_launch(std::move(launch), launches);

@@ -24,7 +24,7 @@ _private_ops: Any = torch.ops._singe
 class Norm(NamedTuple):
     """The arguments of `rms_norm`."""
 
-    weight: Tensor
+    weight: Tensor | None
     eps: float
     offset: float = 0.0
 
@@ -53,10 +53,34 @@ def project(
             products = [concat(products, 1)]
         (result,) = ops.fused.default(_epilogue(x.dtype, *finishing), [*products, *operands], [])
     else:
-        prologue = lower(ops.rms_norm.default, x, *norm) if norm else (_copy(x.dtype), [x], [])
         epilogue = _epilogue(torch.float32, *finishing)
-        result = _private_ops.matvec.default(*prologue, weights, biases, epilogue, operands)
+        result = _private_ops.matvec.default(
+            *_prologue(x, norm), weights, biases, epilogue, operands
+        )
     return result  # type: ignore[no-any-return]
+
+
+def project_by_experts(
+    x: Tensor,
+    experts: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    *,
+    norm: Norm | None = None,
+    gate: Activation | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """As `project`, with each of the `G` listed `experts`, as `[G, B, N]`. Only those are read.
+
+    Weights are `[E, N, K]` and biases `[E, N]`. `x` is `[B, K]`, or `[G, B, K]` if each expert has
+    vectors of its own. A negative entry is skipped, and its results are left unwritten.
+    """
+    prologue = _prologue(x.flatten(0, -2), norm)
+    epilogue = _epilogue(torch.float32, gate, None, dtype or x.dtype)
+    result: Tensor = _private_ops.matvec.default(
+        *prologue, weights, biases, epilogue, [], experts, x.dim() == 3
+    )
+    return result.view(len(experts), x.shape[-2], result.shape[1])
 
 
 def rope_append(
@@ -71,14 +95,24 @@ def rope_append(
     *,
     q_norm: Norm | None = None,
     k_norm: Norm | None = None,
+    interleaved: bool = False,
 ) -> Tensor:
-    """Norms and turns one token's heads, writes `k` and `v` at `lengths - 1`, and returns `q`."""
+    """Norms and turns one token's heads, writes `k` and `v` at `lengths - 1`, and returns `q`.
+
+    `cos` and `sin` have an entry for each pair of channels that turns.
+    """
     turned = q.new_empty(q.shape)
     # The op takes both weights, then both of eps, then both offsets.
     norms = zip(*(norm or (None, 0.0, 0.0) for norm in (q_norm, k_norm)), strict=True)
     options = [option for pair in norms for option in pair]
-    _private_ops.rope_append.default(turned, k_cache, v_cache, q, k, v, cos, sin, lengths, *options)
+    _private_ops.rope_append.default(
+        turned, k_cache, v_cache, q, k, v, cos, sin, lengths, *options, interleaved
+    )
     return turned
+
+
+def _prologue(x: Tensor, norm: Norm | None) -> Sequence[Any]:
+    return lower(ops.rms_norm.default, x, *norm) if norm else (_copy(x.dtype), [x], [])
 
 
 @functools.cache

@@ -11,15 +11,19 @@ class ArgumentBinder:
     """Turns a call of the method `stock` into one of `fused`.
 
     `fused` takes the first parameters of `stock` by position, and any others by their stock names.
+    `order` says which parameters it takes by position, if not the first.
     `inspect.Signature.bind` is too slow for decoding.
     """
 
-    def __init__(self, stock: Callable[..., Any], fused: Callable[..., Any]) -> None:
+    def __init__(
+        self, stock: Callable[..., Any], fused: Callable[..., Any], order: Sequence[int] | None
+    ) -> None:
         *decorators, body = decorators_and_body(stock)
         named = _named_parameters(body)
         self._names = tuple(p.name for p in named)
         self._positional = tuple(p.name for p in named if p.kind is not p.KEYWORD_ONLY)
-        self._leading = self._names[: len(_named_parameters(fused))]
+        order = order or range(len(_named_parameters(fused)))
+        self._leading = tuple(self._names[index] for index in order)
         self._defaults = {p.name: p.default for p in named if p.default is not p.empty}
         self._takes_any_keyword = inspect.getfullargspec(body).varkw is not None
         # `deprecate_kwarg` renames these, and warns.
@@ -30,7 +34,7 @@ class ArgumentBinder:
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Sequence[Any], dict[str, Any]] | None:
         """The arguments for `fused`, or None for a call that `stock` would refuse or warn of."""
-        if not kwargs and len(args) == len(self._names) == len(self._leading):
+        if not kwargs and len(args) == len(self._names) and self._names == self._leading:
             return args, kwargs
         if len(args) > len(self._positional):
             return None

@@ -3,61 +3,122 @@
 The add after the MLP stays apart, since its sum is the layer's result, which hooks may see.
 """
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from singe_ops._fuse import fuse
+from singe_ops._transformers.attention import Attention
 from singe_ops._transformers.generation.cache import GraphCache
-from singe_ops._transformers.guard import Function
-from singe_ops._transformers.norm import add_and_norm
-from singe_ops._transformers.replacement import Replacement
+from singe_ops._transformers.mlp import GatedMLP
+from singe_ops._transformers.norm import Norm, add_and_norm
+from singe_ops._transformers.replacement import Kinds, Replacement
+
+
+class _Variant(NamedTuple):
+    """The names of the modules before and after each branch, where it has them."""
+
+    before_attention: str | None = "input_layernorm"
+    after_attention: str | None = None
+    before_mlp: str | None = "post_attention_layernorm"
+    after_mlp: str | None = None
+    drops_out: bool = False
+    """The modules after the branches are dropouts. Otherwise all four are norms."""
+    scales_branches: bool = False
+    mlp_returns_scores: bool = False
 
 
 class DecoderLayer(Replacement):
-    summary = "add_rms_norm"
-    decoded_children: ClassVar[tuple[str, ...]] = (
-        "input_layernorm",
-        "self_attn",
-        "post_attention_layernorm",
-        "mlp",
-    )
+    summary = "residual adds, fused into a norm that follows"
+    variants: ClassVar[dict[str, _Variant]] = {
+        "decoder layer": _Variant(),
+        "gemma decoder layer": _Variant(
+            after_attention="post_attention_layernorm",
+            before_mlp="pre_feedforward_layernorm",
+            after_mlp="post_feedforward_layernorm",
+        ),
+        "glm4 decoder layer": _Variant(
+            after_attention="post_self_attn_layernorm", after_mlp="post_mlp_layernorm"
+        ),
+        "gpt-oss decoder layer": _Variant(mlp_returns_scores=True),
+        "granite decoder layer": _Variant(scales_branches=True),
+        "olmo2 decoder layer": _Variant(
+            None, "post_attention_layernorm", None, "post_feedforward_layernorm"
+        ),
+        "phi3 decoder layer": _Variant(
+            after_attention="resid_attn_dropout", after_mlp="resid_mlp_dropout", drops_out=True
+        ),
+    }
+    variant: ClassVar[_Variant]
 
-    _role: ClassVar[str] = "decoder layer"
+    residual_multiplier: float
 
     @classmethod
-    def stands_in_for(cls) -> list[Function]:
-        return [Function(cls.stock, "forward", (cls._role,))]
+    def called_children(cls) -> list[str]:
+        return ["self_attn", "mlp", *filter(None, cls.variant[:4])]
 
     def fused_forward(self, x: Tensor, /, **options: Any) -> Any:
-        children = self._modules
-        attended, _ = children["self_attn"](hidden_states=children["input_layernorm"](x), **options)
-        normed, x = add_and_norm(children["post_attention_layernorm"], attended, x)
-        return x + children["mlp"](normed)
+        children, variant = self._modules, self.variant
+        normed = children[variant.before_attention](x) if variant.before_attention else x
+        attended, _ = children["self_attn"](hidden_states=normed, **options)
+        attended = self._end_branch(attended, variant.after_attention)
+        if variant.before_mlp:
+            normed, x = add_and_norm(children[variant.before_mlp], attended, x)
+        else:
+            normed = x = x + attended
+        fed = children["mlp"](normed)
+        if variant.mlp_returns_scores:
+            fed, _ = fed
+        return x + self._end_branch(fed, variant.after_mlp)
+
+    def decoded_children(self) -> Kinds:
+        variant = self.variant
+        norms = (variant.before_attention, variant.before_mlp) if variant.drops_out else variant[:4]
+        return {"self_attn": Attention, "mlp": GatedMLP, **dict.fromkeys(filter(None, norms), Norm)}
+
+    def decoding_obstacle(self) -> str | None:
+        variant = self.variant
+        if self.training and getattr(self, "gradient_checkpointing", False):
+            return "it is being checkpointed"
+        for name in (variant.after_attention, variant.after_mlp):
+            if variant.drops_out and name and type(self._modules[name]) is not nn.Dropout:
+                return f"its {name} is not torch's dropout"
+        return super().decoding_obstacle()
 
     def decode_step(self, x: Tensor, cache: GraphCache) -> Any:
         """`x` is `[B, hidden]`, as is the result."""
-        children = self._modules
-        x = children["self_attn"].decode_step(x, children["input_layernorm"], cache, residual=x)
-        return children["mlp"].decode_step(x, children["post_attention_layernorm"], residual=x)
+        variant = self.variant
+        x = self._decode("self_attn", x, variant.before_attention, variant.after_attention, cache)
+        return self._decode("mlp", x, variant.before_mlp, variant.after_mlp)
+
+    def _end_branch(self, x: Tensor, after: str | None) -> Tensor:
+        if after:
+            x = self._modules[after](x)
+        return x * self.residual_multiplier if self.variant.scales_branches else x
+
+    def _decode(
+        self, branch: str, x: Tensor, before: str | None, after: str | None, *arguments: Any
+    ) -> Any:
+        children, variant = self._modules, self.variant
+        step, norm = children[branch].decode_step, children[before] if before else None
+        if variant.scales_branches:
+            return _add_scaled(x, step(x, norm, *arguments), self.residual_multiplier)
+        if after and not variant.drops_out:
+            return _add_normed(x, step(x, norm, *arguments), *children[after].as_prologue())
+        return step(x, norm, *arguments, residual=x)
 
 
-class GemmaDecoderLayer(DecoderLayer):
-    """It also normalises the results of attention and of the MLP."""
+GemmaDecoderLayer = DecoderLayer  # Pickles of earlier releases name it.
 
-    decoded_children = (*DecoderLayer.decoded_children, "pre_feedforward_layernorm")
 
-    _role = "gemma decoder layer"
+@fuse
+def _add_scaled(residual: Tensor, x: Tensor, scale: float) -> Tensor:
+    return residual + x * scale
 
-    def fused_forward(self, x: Tensor, /, **options: Any) -> Any:
-        children = self._modules
-        attended, _ = children["self_attn"](hidden_states=children["input_layernorm"](x), **options)
-        attended = children["post_attention_layernorm"](attended)
-        normed, x = add_and_norm(children["pre_feedforward_layernorm"], attended, x)
-        return x + children["post_feedforward_layernorm"](children["mlp"](normed))
 
-    def decode_step(self, x: Tensor, cache: GraphCache) -> Any:
-        children = self._modules
-        attended = children["self_attn"].decode_step(x, children["input_layernorm"], cache)
-        x = x + children["post_attention_layernorm"](attended)
-        fed = children["mlp"].decode_step(x, children["pre_feedforward_layernorm"])
-        return x + children["post_feedforward_layernorm"](fed)
+@fuse
+def _add_normed(
+    residual: Tensor, x: Tensor, weight: Tensor | None, eps: float, offset: float
+) -> Tensor:
+    normed = x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()
+    return residual + (normed if weight is None else normed * (weight + offset))

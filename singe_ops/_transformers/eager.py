@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from singe_ops._fuse import fuse
 from singe_ops._ops import attention
 from singe_ops._ops.movement import transpose
 from singe_ops._transformers.autocast import ignoring_autocast
@@ -11,7 +12,13 @@ masked_softmax = ignoring_autocast(attention.masked_softmax)
 
 
 def eager_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, dropout: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    dropout: float,
+    softcap: float | None,
 ) -> tuple[Tensor, Tensor]:
     """The result, `[B, S, H * D]`, and the weights, `[B, H, S, L]`. `mask` is additive."""
     batch, heads, length, width = q.shape
@@ -20,6 +27,8 @@ def eager_attention(
     rows = heads // kv_heads * length
     scores = q.reshape(batch, kv_heads, rows, width) @ k.mT
     scores = scores.view(batch, heads, length, kv_length)
+    if softcap is not None:
+        scores, scale = _scaled_tanh(scores, scale / softcap), softcap
     if scores.dtype == q.dtype:
         weights = masked_softmax(scores, mask, scale)
     else:  # Autocast narrows the matmul, but the stock weights have the dtype of `q`.
@@ -31,3 +40,8 @@ def eager_attention(
     if length > 1:
         result = transpose(result.view(batch, heads, length, width), 1, 2)
     return result.view(batch, length, heads * width), weights
+
+
+@fuse
+def _scaled_tanh(x: Tensor, scale: float) -> Tensor:
+    return torch.tanh(x * scale)

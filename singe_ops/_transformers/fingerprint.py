@@ -9,6 +9,7 @@ import ast
 import functools
 import hashlib
 import inspect
+import sys
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -34,7 +35,16 @@ def undecorated(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def sets_grad_mode(function: Callable[..., Any]) -> bool:
     """Whether one of its decorators is `torch.no_grad()` or the like."""
-    return _GRAD_MODE_DECORATORS in map(_home_of, decorators_and_body(function))
+    return has_decorator_from(function, _GRAD_MODE_DECORATORS)
+
+
+def has_decorator_from(function: Callable[..., Any], module: str) -> bool:
+    return module in map(_home_of, decorators_and_body(function))
+
+
+def module_of(function: Callable[..., Any]) -> Any:
+    """The Python module in which its body finds its helpers."""
+    return sys.modules[_home_of(undecorated(function))]
 
 
 def closure_of(function: Any) -> dict[str, Any]:
@@ -48,6 +58,11 @@ def fingerprint(function: Callable[..., Any]) -> str | None:
     return _digest(body) if isinstance(body, FunctionType) else None
 
 
+def fingerprint_of_tree(tree: ast.FunctionDef) -> str:
+    """It spoils the tree."""
+    return hashlib.sha256(repr(_essence(tree)).encode()).hexdigest()[:12]
+
+
 @functools.cache
 def _digest(function: FunctionType) -> str | None:
     try:
@@ -55,9 +70,7 @@ def _digest(function: FunctionType) -> str | None:
         tree = ast.parse(textwrap.dedent(inspect.getsource(function.__code__))).body[0]
     except (OSError, SyntaxError):
         return None
-    if not isinstance(tree, ast.FunctionDef):
-        return None
-    return hashlib.sha256(repr(_essence(tree)).encode()).hexdigest()[:12]
+    return fingerprint_of_tree(tree) if isinstance(tree, ast.FunctionDef) else None
 
 
 def _wrapped_by(function: object) -> Any:

@@ -43,9 +43,20 @@ class Guard:
         return len(self._checked) > 0
 
 
+def role_of_class(cls: Any, *roles: str) -> str:
+    """Which of the roles a call of a `cls` plays. Raises `UnrecognisedError` if none."""
+    role = require(cls.forward, *roles)
+    _recognised(Function(cls, "forward"))
+    if not cls.__call__.__module__.startswith(("torch.nn.", "transformers.")):
+        raise UnrecognisedError(f"{cls.__name__} has a __call__ of its own")
+    return role
+
+
 def _recognised(expected: Function) -> object:
     owner, name, roles = expected
-    function = getattr(owner, name)
+    function = getattr(owner, name, None)
+    if function is None:
+        raise UnrecognisedError(f"{owner.__name__} has no {name}")
     if roles:
         require(function, *roles)
     if not _is_defined_by(owner, name, undecorated(function)):
@@ -59,5 +70,10 @@ def _is_defined_by(owner: Any, name: str, function: Any) -> bool:
         return False
     if isinstance(function, BuiltinFunctionType):
         return function.__module__ in ("torch", "torch._C._nn")
-    home = owner if isinstance(owner, ModuleType) else sys.modules[owner.__module__]
-    return getattr(function, "__globals__", None) is vars(home)
+    if isinstance(owner, ModuleType):
+        homes = [owner]
+    else:
+        homes = [
+            sys.modules[cls.__module__] for cls in owner.__mro__ if cls.__module__ in sys.modules
+        ]
+    return any(getattr(function, "__globals__", None) is vars(home) for home in homes)

@@ -1,7 +1,7 @@
 """The gated MLP, with its activation and product in one kernel."""
 
 import functools
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ from transformers.activations import GELUActivation, GELUTanh, SiLUActivation
 
 from singe_ops._transformers.guard import Function, Guard
 from singe_ops._transformers.known_code import UnrecognisedError
-from singe_ops._transformers.projection import GATES, Gate, project
+from singe_ops._transformers.projection import Gate, gated, project
 from singe_ops._transformers.replacement import Replacement, is_unobserved
 
 _SILU = Function(nn.functional, "silu")
@@ -21,49 +21,71 @@ _ACTIVATIONS: dict[type, tuple[Guard, Gate]] = {
 }
 
 
+class _Variant(NamedTuple):
+    """The names of its submodules."""
+
+    inputs: tuple[str, ...]
+    """The projections to the gate and to what it multiplies, or one that gives both."""
+    activation: str
+    output: str
+
+
 class GatedMLP(Replacement):
     summary = "swiglu or geglu"
-
-    act_fn: nn.Module
+    variants: ClassVar[dict[str, _Variant]] = {
+        "mlp": _Variant(("gate_proj", "up_proj"), "act_fn", "down_proj"),
+        "phi3 mlp": _Variant(("gate_up_proj",), "activation_fn", "down_proj"),
+        "granite shared mlp": _Variant(("input_linear",), "activation", "output_linear"),
+    }
+    variant: ClassVar[_Variant]
 
     @classmethod
-    def stands_in_for(cls) -> list[Function]:
-        return [Function(cls.stock, "forward", ("mlp",))]
+    def called_children(cls) -> list[str]:
+        return [*cls.variant.inputs, cls.variant.output]
+
+    @classmethod
+    def check(cls, module: Any) -> None:
+        check_activation(getattr(module, cls.variant.activation))
 
     @classmethod
     def adapt(cls) -> None:
         super().adapt()
-        for guard, _ in _ACTIVATIONS.values():
-            guard.check()
-
-    @classmethod
-    def check(cls, module: Any) -> None:
-        if _gate_for(module.act_fn) is None:
-            name = type(module.act_fn).__name__
-            raise UnrecognisedError(f"no kernel matches its activation, {name}")
+        read_activations()
 
     def fused_forward(self, x: Tensor) -> Any:
-        children = self._modules
-        activation = self.act_fn
-        gate = _gate_for(activation)
+        children, variant = self._modules, self.variant
+        activation = getattr(self, variant.activation)
+        gate = gate_for(activation)
         if gate is None or not is_unobserved(activation):
             return self.stock.forward(self, x)
-        return children["down_proj"](GATES[gate](children["gate_proj"](x), children["up_proj"](x)))
+        projected = [children[name](x) for name in variant.inputs]
+        return children[variant.output](gated(gate, projected))
 
     def decoding_obstacle(self) -> str | None:
-        if _gate_for(self.act_fn) is None:
+        if gate_for(getattr(self, self.variant.activation)) is None:
             return "no kernel matches its activation"
         return super().decoding_obstacle()
 
     def decode_step(self, x: Tensor, norm: Any, residual: Tensor | None = None) -> Tensor:
         """`residual + self(norm(x))`, for `x` of `[B, hidden]`."""
-        children = self._modules
-        gate = _gate_for(self.act_fn)
-        (gated,) = project(x, children["gate_proj"], children["up_proj"], norm=norm, gate=gate)
-        return project(gated, children["down_proj"], residual=residual)[0]
+        children, variant = self._modules, self.variant
+        gate = gate_for(getattr(self, variant.activation))
+        (hidden,) = project(x, *(children[name] for name in variant.inputs), norm=norm, gate=gate)
+        return project(hidden, children[variant.output], residual=residual)[0]
 
 
-def _gate_for(activation: Any) -> Gate | None:
+def read_activations() -> None:
+    """`gate_for` knows only those whose code was in place at the last call of this."""
+    for guard, _ in _ACTIVATIONS.values():
+        guard.check()
+
+
+def check_activation(activation: Any) -> None:
+    if gate_for(activation) is None:
+        raise UnrecognisedError(f"no kernel matches its activation, {type(activation).__name__}")
+
+
+def gate_for(activation: Any) -> Gate | None:
     kind = type(activation)
     if kind not in _ACTIVATIONS:
         return None

@@ -1,6 +1,6 @@
 """RMS norms, alone and fused with the residual add before them."""
 
-from typing import Any
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,80 +8,97 @@ from torch import Tensor, nn
 from singe_ops._ops import attention, matvec
 from singe_ops._transformers.autocast import ignoring_autocast
 from singe_ops._transformers.guard import Function
-from singe_ops._transformers.known_code import UnrecognisedError
+from singe_ops._transformers.known_code import UnrecognisedError, require
 from singe_ops._transformers.replacement import Replacement
 
 rms_norm = ignoring_autocast(attention.rms_norm)
 add_rms_norm = ignoring_autocast(attention.add_rms_norm)
 
 
+class _Variant(NamedTuple):
+    has_helper: bool = False
+    """It calls `_norm`."""
+    promotes: bool = False
+    """The result is promoted with the weight. Otherwise it has the dtype of the input."""
+    offset: float = 0.0
+    weighted: Literal["always", "never", "with_scale"] = "always"
+    eps_name: str = "variance_epsilon"
+
+
+# By the role of `_norm`.
+_EPS_NAMES = {"unscaled norm": "eps", "unscaled norm with variance_epsilon": "variance_epsilon"}
+
+
 class Norm(Replacement):
     summary = "rms_norm"
-
-    weight: Tensor
-    variance_epsilon: float
-
-    @classmethod
-    def stands_in_for(cls) -> list[Function]:
-        return [Function(cls.stock, "forward", ("norm",))]
-
-    def fused_forward(self, hidden_states: Tensor) -> Tensor:
-        weight = self.weight
-        if weight.dtype != hidden_states.dtype:  # The stock result is promoted with the weight.
-            hidden_states = hidden_states.to(torch.promote_types(hidden_states.dtype, weight.dtype))
-        return rms_norm(hidden_states, weight, self.variance_epsilon)
-
-    def norm_and_sum(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        weight = self.weight
-        if weight.dtype == x.dtype:
-            return add_rms_norm(x, residual, weight, self.variance_epsilon)
-        total = residual + x
-        return self.fused_forward(total), total
-
-    def as_prologue(self) -> matvec.Norm:
-        return matvec.Norm(self.weight, self.variance_epsilon)
-
-
-class GemmaNorm(Replacement):
-    """Its weight is stored less one, and its result always has the dtype of its input."""
-
-    summary = "rms_norm"
-
-    weight: Tensor
-    eps: float
+    variants: ClassVar[dict[str, _Variant]] = {
+        "norm": _Variant(promotes=True),
+        "olmo norm": _Variant(),
+        "gemma norm": _Variant(has_helper=True, offset=1.0),
+        "gemma4 norm": _Variant(has_helper=True, weighted="with_scale"),
+        "llama4 norm": _Variant(has_helper=True, promotes=True),
+        "moshi norm": _Variant(has_helper=True),
+        "weightless norm": _Variant(has_helper=True, weighted="never"),
+    }
+    variant: ClassVar[_Variant]
 
     @classmethod
-    def stands_in_for(cls) -> list[Function]:
-        return [
-            Function(cls.stock, "forward", ("gemma norm",)),
-            Function(cls.stock, "_norm", ("gemma unscaled norm",)),
-        ]
+    def helpers(cls, variant: _Variant) -> list[Function]:
+        return [Function(cls.stock, "_norm", tuple(_EPS_NAMES))] if variant.has_helper else []
+
+    @classmethod
+    def read_variant(cls) -> _Variant:
+        variant: _Variant = super().read_variant()
+        if not variant.has_helper:
+            return variant
+        return variant._replace(eps_name=_EPS_NAMES[require(cls.stock._norm, *_EPS_NAMES)])
 
     @classmethod
     def check(cls, module: Any) -> None:
-        if _has_own_norm(module, cls.stock):
+        if cls.variant.has_helper and _has_own_norm(module, cls.stock):
             raise UnrecognisedError("something else has replaced the _norm of this instance")
+        weight, _, _ = _arguments(module, cls.variant)
+        if weight is not None and (weight.dim() != 1 or len(weight) == 1):
+            raise UnrecognisedError("its weight is not one vector along the last dim")
 
     def matches_stock(self) -> bool:
-        return self._guard.holds() and not _has_own_norm(self, self.stock)
+        is_overridden = self.variant.has_helper and _has_own_norm(self, self.stock)
+        return self._guard.holds() and not is_overridden
 
     def fused_forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.eps, 1.0)
+        weight, eps, offset = _arguments(self, self.variant)
+        if self.variant.promotes and weight.dtype != x.dtype:
+            x = x.to(torch.promote_types(x.dtype, weight.dtype))
+        return rms_norm(x, weight, eps, offset)
 
     def norm_and_sum(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        return add_rms_norm(x, residual, self.weight, self.eps, 1.0)
+        weight, eps, offset = _arguments(self, self.variant)
+        if self.variant.promotes and weight.dtype != x.dtype:
+            total = residual + x
+            return self.fused_forward(total), total
+        return add_rms_norm(x, residual, weight, eps, offset)
 
     def as_prologue(self) -> matvec.Norm:
-        return matvec.Norm(self.weight, self.eps, 1.0)
+        return matvec.Norm(*_arguments(self, self.variant))
+
+
+GemmaNorm = Norm  # Pickles of earlier releases name it.
 
 
 def add_and_norm(norm: nn.Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
     """`norm(residual + x)` and the sum, in one pass unless something else needs the call."""
     is_alike = x.dtype == residual.dtype and x.shape == residual.shape
-    if is_alike and isinstance(norm, (Norm, GemmaNorm)) and norm.may_be_fused_away():
+    if is_alike and isinstance(norm, Norm) and norm.may_be_fused_away():
         return norm.norm_and_sum(x, residual)
     total = residual + x
     return norm(total), total
+
+
+def _arguments(norm: Any, variant: _Variant) -> tuple[Any, float, float]:
+    """Those of `rms_norm`. The weight may be None."""
+    weighted = variant.weighted
+    has_weight = weighted == "always" or (weighted == "with_scale" and norm.with_scale)
+    return norm.weight if has_weight else None, getattr(norm, variant.eps_name), variant.offset
 
 
 def _has_own_norm(module: Any, stock: Any) -> bool:

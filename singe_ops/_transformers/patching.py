@@ -1,28 +1,34 @@
 """`patch` and `unpatch`."""
 
+import importlib.util
 import re
+import warnings
 from typing import Any
 
 from torch import nn
 
-from singe_ops._transformers.known_code import UnrecognisedError
+from singe_ops._transformers.known_code import UnrecognisedError, require
 from singe_ops._transformers.loss import patch_losses, unpatch_losses
+from singe_ops._transformers.norm import Norm
 from singe_ops._transformers.replacement import Patched, Replacement, replace, restore
 from singe_ops._transformers.report import PatchReport
+from singe_ops._transformers.torch_norm import TorchNorm
 
 # Modules that a user may expect to be replaced, by class name or by their place in the model.
 # The report would drown in the others: projections, embeddings and containers.
-_CANDIDATE = re.compile(
-    r"(norm|mlp|attention|self_attn|decoderlayer|rotaryembedding|rotary_emb)$", re.IGNORECASE
+_EXPECTED = re.compile(
+    r"(norm|mlp|attention|self_attn|decoderlayer|rotaryembedding|rotary_emb|experts)$",
+    re.IGNORECASE,
 )
 
 
 def patch(model: nn.Module, *, graphs: bool = True, keep_logits: bool = True) -> PatchReport:
-    """Makes a built transformers model run singe's kernels, and reports what changed.
+    """Makes a built model run singe's kernels, and reports what changed.
 
-    It covers the norms, rotary embedding, gated MLP, and sdpa and eager attention of Llama,
-    Mistral, Qwen2, Qwen3 and Gemma 3. Only this instance changes, and patching it again is
-    harmless. A module whose code is not what the patch expects, now or later, runs that code.
+    It replaces each norm, rotary embedding, gated MLP, attention module, set of experts and decoder
+    layer whose code it knows, whatever its class. Only this instance changes, and patching it again
+    is harmless. A module whose code is not what the patch expects, now or later, runs that code. It
+    warns if nothing was replaced.
 
     On CUDA, greedy and sampled `generate` then replay one graph for each token, unless `graphs` is
     False. A language model's loss is `cross_entropy`. If `keep_logits` is False, a training step
@@ -31,13 +37,15 @@ def patch(model: nn.Module, *, graphs: bool = True, keep_logits: bool = True) ->
     if not isinstance(model, nn.Module):
         raise TypeError(f"singe_ops.patch: expected a torch.nn.Module, but got {type(model)}")
     unpatch_losses(model)  # They go on last, around all else.
-    report = PatchReport(replaced={}, left={}, generate={}, loss={})
+    report = PatchReport(replaced={}, left={})
+    mixins = {role: mixin for mixin in _mixins() for role in mixin.variants}
     for name, module in model.named_modules():
-        if not isinstance(module, Replacement) and _is_candidate(name, module):
+        if not isinstance(module, Patched):
             try:
-                replace(module, _replacement_for(type(module)))
+                replace(module, mixins[require(type(module).forward, *mixins)])
             except UnrecognisedError as error:
-                report.left[name] = str(error)
+                if _is_expected(name, module):
+                    report.left[name] = str(error)
         if isinstance(module, Replacement):
             report.replaced[name] = module.summary
             if caveat := module.caveat():
@@ -51,6 +59,10 @@ def patch(model: nn.Module, *, graphs: bool = True, keep_logits: bool = True) ->
                 else "one CUDA graph for each token"
             )
     report.loss.update(patch_losses(model, keep_logits))
+    for name in (*report.replaced, *report.left, *report.generate, *report.loss):
+        report.classes[name] = type(model.get_submodule(name)).__name__
+    if not report.replaced:
+        _warn_of_no_change(model, report)
     return report
 
 
@@ -73,29 +85,39 @@ def unpatch(model: nn.Module) -> None:
         restore(module)
 
 
+def _mixins() -> tuple[type[Patched], ...]:
+    if importlib.util.find_spec("transformers") is None:
+        return Norm, TorchNorm
+    from singe_ops._transformers.parts import PARTS  # It imports transformers.
+
+    return Norm, TorchNorm, *PARTS
+
+
 def _patch_generate(model: Any, graphs: bool) -> str | None:
     """Returns what keeps the model from CUDA graphs at present, if anything."""
+    from singe_ops._transformers.causal_lm import CausalLM
+
     if not graphs:
         if isinstance(model, Patched) and model.stock in type(model).__bases__:
             restore(model)
         return "graphs is False"
-    if not isinstance(model, Patched):
-        try:
-            replace(model, _replacement_for(type(model)))
-        except UnrecognisedError as error:
-            return str(error)
+    try:
+        if isinstance(model, CausalLM):
+            model.adapt()
+        else:
+            replace(model, CausalLM)
+    except UnrecognisedError as error:
+        return str(error)
     obstacle: str | None = model.graph_obstacle()
     return obstacle
 
 
-def _is_candidate(name: str, module: nn.Module) -> bool:
-    return any(map(_CANDIDATE.search, [name, *(cls.__name__ for cls in type(module).__mro__)]))
+def _is_expected(name: str, module: nn.Module) -> bool:
+    return any(map(_EXPECTED.search, [name, *(cls.__name__ for cls in type(module).__mro__)]))
 
 
-def _replacement_for(cls: type) -> type[Patched]:
-    if cls.__module__.startswith("transformers."):
-        from singe_ops._transformers.families import REPLACEMENTS  # It imports transformers.
-
-        if mixin := REPLACEMENTS.get((cls.__module__, cls.__qualname__)):
-            return mixin
-    raise UnrecognisedError(f"{cls.__name__} is not a class that the patch knows")
+def _warn_of_no_change(model: nn.Module, report: PatchReport) -> None:
+    reasons = list(dict.fromkeys(report.left.values()))
+    reason = "; ".join(reasons[:3]) or "it has no norm, MLP or attention module"
+    message = f"singe_ops.patch: nothing was replaced in {type(model).__name__}, because {reason}"
+    warnings.warn(message, stacklevel=3)

@@ -12,11 +12,16 @@ from singe_ops._ops.attention import geglu, swiglu
 
 Gate = Literal["silu", "gelu", "gelu_tanh"]
 
-GATES: dict[Gate, Callable[[Tensor, Tensor], Tensor]] = {
+_GATES: dict[Gate, Callable[[Tensor, Tensor], Tensor]] = {
     "silu": swiglu,
     "gelu": functools.partial(geglu, approximate="none"),
     "gelu_tanh": geglu,
 }
+
+
+def gated(gate: Gate, projected: Sequence[Tensor]) -> Tensor:
+    """The activation of the first of two tensors times the second, or of the halves of one."""
+    return _GATES[gate](*_in_two(projected, -1))
 
 
 def project(
@@ -29,12 +34,14 @@ def project(
 ) -> Sequence[Tensor]:
     """Each projection of `norm(x)`, for `x` of `[B, K]`. Plain ones take one launch in all.
 
-    With `gate`, the only result is the activation of the first times the second. `residual` is
-    added to an only result.
+    With `gate`, the only result is what `gated` makes of them. `residual` is added to an only
+    result.
     """
     if all(_is_plain(each, x.dtype) for each in projections):
         weights = [each.weight for each in projections]
         biases = [each.bias for each in projections]
+        if gate:
+            weights, biases = list(_in_two(weights, 0)), list(_in_two(biases, 0))
         prologue = None if norm is None else norm.as_prologue()
         joined = matvec.project(
             x, weights, biases, norm=prologue, gate=gate, residual=residual, dtype=dtype
@@ -46,10 +53,16 @@ def project(
         x = norm(x)
     results = [each(x)[:, 0] for each in projections]
     if gate:
-        results = [GATES[gate](*results)]
+        results = [gated(gate, results)]
     if residual is not None:
         results = [residual + results[0]]
     return [result.to(dtype or result.dtype) for result in results]
+
+
+def _in_two(parts: Sequence[Any], dim: int) -> Sequence[Any]:
+    if len(parts) == 2:
+        return parts
+    return (None, None) if parts[0] is None else parts[0].chunk(2, dim)
 
 
 def _is_plain(projection: Any, dtype: torch.dtype) -> bool:

@@ -5,15 +5,17 @@ That `forward` runs the stock one for any call that the fused code would not ans
 """
 
 import functools
-from collections.abc import Callable
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 from torch import nn
 from torch.nn.modules import module as global_hooks
 
 from singe_ops._transformers.binder import ArgumentBinder
-from singe_ops._transformers.guard import Function, Guard
+from singe_ops._transformers.guard import Function, Guard, role_of_class
 from singe_ops._transformers.known_code import UnrecognisedError
 
 # Where an instance may hold a `forward` of its own. accelerate wraps the first, and keeps the
@@ -21,14 +23,20 @@ from singe_ops._transformers.known_code import UnrecognisedError
 _FORWARD_ATTRIBUTES = ("forward", "_old_forward")
 
 
+Kinds: TypeAlias = Mapping[str, type | tuple[type, ...]]
+
+
 class Patched(nn.Module):
-    """A mixin that goes before a transformers class."""
+    """A mixin that goes before a class whose `forward` is known."""
 
     stock: ClassVar[Any]
     """The class that it was mixed with."""
-    decoded_children: ClassVar[tuple[str, ...]] = ()
-    """The submodules that must be patched, because a decoding step uses them without a call."""
+    variants: ClassVar[Mapping[str, Any]]
+    """For each role that the stock `forward` may play, a record of how it differs from the rest."""
+    variant: ClassVar[Any]
+    """The record for `stock`."""
 
+    _guard: ClassVar[Guard]
     _modules: dict[str, Any]
 
     @classmethod
@@ -37,18 +45,54 @@ class Patched(nn.Module):
         return type(stock.__name__, (cls, stock), {"stock": stock, "__module__": stock.__module__})
 
     @classmethod
+    def read_variant(cls) -> Any:
+        return cls.variants[role_of_class(cls.stock, *cls.variants)]
+
+    @classmethod
+    def helpers(cls, variant: Any) -> list[Function]:
+        """The functions besides `forward` that stock code would call, and the mixin does not."""
+        return []
+
+    @classmethod
+    def called_children(cls) -> list[str]:
+        """The attributes that must be submodules."""
+        return []
+
+    @classmethod
     def adapt(cls) -> None:
-        """Raises `UnrecognisedError` if no instance of `stock` can be patched."""
+        """Checks the code of `stock`, and takes from it what the mixin needs.
+
+        Raises `UnrecognisedError`, and changes nothing, unless that code is known.
+        """
+        variant = cls.read_variant()
+        guard = Guard(Function(cls.stock, "forward"), *cls.helpers(variant))
+        if objection := guard.check():
+            raise UnrecognisedError(objection)
+        cls.variant, cls._guard = variant, guard
 
     @classmethod
     def check(cls, module: Any) -> None:
         """Raises `UnrecognisedError` if this one instance cannot be patched."""
 
+    def matches_stock(self) -> bool:
+        """Whether nobody has replaced a function that the mixin stands in for."""
+        return self._guard.holds()
+
+    def has_patched_forward(self) -> bool:
+        """False once something has assigned to `type(self).forward`."""
+        return type(self).forward is self.stock.forward
+
+    def decoded_children(self) -> Kinds:
+        """The submodules that a decoding step uses without a call, and the mixins they need."""
+        return {}
+
     def decoding_obstacle(self) -> str | None:
         """Why its part of a decoding step would not compute what a call does, if so."""
-        for name in self.decoded_children:
-            if not isinstance(self.get_submodule(name), Replacement):
-                return f"its {name} is not patched"
+        if not (self.matches_stock() and self.has_patched_forward()):
+            return "something else has replaced a function that it calls"
+        for name, kind in self.decoded_children().items():
+            if not isinstance(self._modules[name], kind):
+                return f"its {name} is not patched, or of a kind that a step does not know"
         return None
 
     def release(self) -> None:
@@ -69,7 +113,6 @@ class Replacement(Patched):
     """Computes what the stock `forward` does. `ArgumentBinder` says how it gets its arguments."""
 
     _forward: ClassVar[Callable[..., Any]]
-    _guard: ClassVar[Guard]
     _binder: ClassVar[ArgumentBinder]
 
     @classmethod
@@ -77,23 +120,17 @@ class Replacement(Patched):
         namespace = {"stock": stock, "forward": _guarded(stock), "__module__": cls.__module__}
         subclass: type[Replacement] = type(stock.__name__, (cls, stock), namespace)
         subclass._forward = subclass.forward  # transformers may have wrapped it, to checkpoint it.
-        subclass._guard = Guard(*subclass.stands_in_for())
         return subclass
 
     @classmethod
-    def stands_in_for(cls) -> list[Function]:
-        """The functions that stock code would call, and `fused_forward` does not."""
-        raise NotImplementedError
+    def argument_order(cls) -> Sequence[int] | None:
+        """See `ArgumentBinder`."""
+        return None
 
     @classmethod
     def adapt(cls) -> None:
-        """Checks the code of `stock`, and takes from it what `forward` needs.
-
-        Raises `UnrecognisedError` unless that code is what `fused_forward` was written to match.
-        """
-        if objection := cls._guard.check():
-            raise UnrecognisedError(objection)
-        cls._binder = ArgumentBinder(cls.stock.forward, cls.fused_forward)
+        super().adapt()
+        cls._binder = ArgumentBinder(cls.stock.forward, cls.fused_forward, cls.argument_order())
         vars(cls._forward).clear()  # An earlier `forward` may have left a `__signature__`.
         functools.update_wrapper(cls._forward, cls.stock.forward)
 
@@ -106,22 +143,12 @@ class Replacement(Patched):
             return str(error)
         return None
 
-    def matches_stock(self) -> bool:
-        """Whether nobody has replaced a function that `fused_forward` stands in for."""
-        return self._guard.holds()
-
     def has_patched_forward(self) -> bool:
-        """False once something has assigned to `type(self).forward`."""
         return type(self).forward is type(self)._forward
 
     def may_be_fused_away(self) -> bool:
         """Whether the module around it may compute its result without calling it."""
         return self.matches_stock() and self.has_patched_forward() and is_unobserved(self)
-
-    def decoding_obstacle(self) -> str | None:
-        if not (self.matches_stock() and self.has_patched_forward()):
-            return "something else has replaced a function that it calls"
-        return super().decoding_obstacle()
 
 
 def replace(module: nn.Module, mixin: type[Patched]) -> None:
@@ -129,8 +156,17 @@ def replace(module: nn.Module, mixin: type[Patched]) -> None:
     own_forward = vars(module).get("_old_forward", vars(module).get("forward"))
     if own_forward is not None and not _is_class_forward(own_forward, module):
         raise UnrecognisedError("something else has replaced the forward of this instance")
+    role_of_class(type(module), *mixin.variants)
+    if _is_made_at_run_time(type(module)):
+        raise UnrecognisedError("another library has changed its class")
+    for name in _names_of(mixin.__mro__):
+        if hasattr(module, name):
+            raise UnrecognisedError(f"the patch would hide its attribute {name}")
     subclass = _subclass(mixin, type(module))
     subclass.adapt()
+    for name in subclass.called_children():
+        if module._modules.get(name) is None:
+            raise UnrecognisedError(f"its {name} is not a submodule")
     subclass.check(module)
     change_class(module, subclass)
 
@@ -155,13 +191,30 @@ def is_unobserved(module: nn.Module) -> bool:
     )
 
 
-_subclasses: dict[type, type[Patched]] = {}
+_subclasses: dict[tuple[type, type], type[Patched]] = {}
 
 
 def _subclass(mixin: type[Patched], stock: type) -> type[Patched]:
-    if stock not in _subclasses:
-        _subclasses[stock] = mixin.mixed_with(stock)
-    return _subclasses[stock]
+    if (mixin, stock) not in _subclasses:
+        _subclasses[mixin, stock] = mixin.mixed_with(stock)
+    return _subclasses[mixin, stock]
+
+
+def _is_made_at_run_time(cls: type) -> bool:
+    """As by `fully_shard` or a parametrization, which count on finding their class unchanged."""
+    is_nested = "." in cls.__qualname__
+    return not is_nested and getattr(sys.modules.get(cls.__module__), cls.__name__, None) is not cls
+
+
+@functools.cache
+def _names_of(mro: tuple[type, ...]) -> list[str]:
+    """The attributes that a mixin adds to a class."""
+    names = set()
+    for cls in mro[: mro.index(nn.Module)]:
+        annotations = inspect.get_annotations(cls)
+        names |= {name for name, kind in annotations.items() if "ClassVar" in str(kind)}
+        names |= {name for name in vars(cls) if not name.startswith("__")}
+    return sorted(names - {"_apply", "_sample"})  # These call what they override.
 
 
 def _guarded(stock: Any) -> Callable[..., Any]:

@@ -9,10 +9,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import singe_ops
-from singe_ops._ops.matvec import Norm, project, rope_append
+from singe_ops._ops.matvec import Norm, project, project_by_experts, rope_append
 from tests.support.backends import backend_param, on
 from tests.support.guard import assert_guard_intact, guarded
-from tests.table.attention import rope
 
 ACTIVATIONS = {
     "silu": F.silu,
@@ -84,6 +83,40 @@ def test_random_projections(seed, backend, device):
     assert_near(result, reference(x, weights, biases, **options), dtype)
 
 
+@seeds(portable=12, emulator=6, cuda=90)
+def test_random_experts(seed, backend, device):
+    draw, dtype = random.Random(seed), DTYPES[seed % 3]
+    most_rows, most_columns = (3000, 3000) if backend == "cuda" else (40, 400)
+    batch, count = draw.choice([1, 1, 2, 5, 16]), draw.randint(2, 6)
+    rows, columns = draw.randint(1, most_rows), 8 * draw.randint(1, most_columns // 8)
+    gate, has_own_vectors = "silu" if seed % 2 else None, seed % 4 > 1
+
+    def tensor(*shape, scale=1):
+        return (torch.randn(shape, device=device) * scale).to(dtype)
+
+    packed = tensor(count, rows * (2 if gate else 1), columns, scale=columns**-0.5)
+    weights = (packed.mT.contiguous().mT if seed % 5 == 4 else packed).split(rows, 1)
+    biases = [draw.choice([None, tensor(count, rows)]) for _ in weights]
+    chosen = [count - 1, -1, *draw.choices(range(count), k=draw.randint(0, 3))]
+    x = tensor(len(chosen), batch, columns) if has_own_vectors else tensor(batch, columns)
+    options = {"norm": draw.choice([None, Norm(tensor(columns, scale=0.3), 1e-5)]), "gate": gate}
+
+    experts = torch.tensor([chosen, chosen], device=device).T.contiguous()[:, 1]
+    result = project_by_experts(x, experts, weights, biases, **options)
+    assert result.shape == (len(chosen), batch, rows)
+    for entry, expert in enumerate(chosen):
+        if expert >= 0:
+            own = ([p if p is None else p[expert] for p in each] for each in (weights, biases))
+            expected = reference(x[entry] if has_own_vectors else x, *own, **options)
+            assert_near(result[entry], expected, dtype)
+
+
+@on("portable", "emulator")
+def test_an_expert_past_the_stack_fails(device):
+    with pytest.raises((IndexError, RuntimeError), match=r"expert|index"):
+        project_by_experts(torch.ones(1, 8), torch.tensor([2]), [torch.ones(2, 3, 8)], [None])
+
+
 @pytest.mark.parametrize(("batch", "families"), [(1, "matvec"), (16, "row + matvec")])
 def test_the_norm_of_a_small_batch_is_in_the_same_launch(batch, families):
     x, weight = (torch.empty(n, 2048, dtype=torch.bfloat16, device="meta") for n in (batch, 512))
@@ -105,13 +138,24 @@ def test_bad_weights(weights, biases, message):
         project(torch.ones(2, 8), weights, biases)
 
 
-@seeds(portable=9, emulator=4, cuda=24)
+def turned_as_complex(x, cos, sin, interleaved):
+    pairs = torch.arange(cos.shape[-1])
+    real, imaginary = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
+    z = torch.complex(x[..., real], x[..., imaginary]) * torch.complex(cos, sin)[:, None]
+    x = x.clone()
+    x[..., real], x[..., imaginary] = z.real, z.imag
+    return x
+
+
+@seeds(portable=10, emulator=5, cuda=40)
 def test_random_appends(seed, device):
     draw, dtype = random.Random(seed), DTYPES[seed % 3]
     batch, size = draw.randint(1, 3), draw.choice([2, 30, 64, 80, 128, 256])
     projected = torch.randn(batch, 7, 1, size, device=device).to(dtype)
     q, k, v = projected.split([3, 2, 2], 1)
-    cos, sin = torch.randn(2, draw.choice([1, batch]), 1, size, device=device)
+    pairs = [size // 2, draw.randint(1, size // 2), size // 2, 0, size // 4][seed % 5]
+    interleaved = seed % 4 in (1, 2)
+    cos, sin = torch.randn(2, draw.choice([1, batch]), 1, pairs, device=device)
     caches = [guarded((batch, 2, 5, size), dtype, device) for _ in range(2)]
     norms = [
         draw.choice([None, Norm(torch.randn(size, device=device).to(dtype) / 4, 1e-3, 1.0)])
@@ -119,8 +163,22 @@ def test_random_appends(seed, device):
     ]
     lengths = torch.full((batch,), 1 + seed % 5, device=device)
 
-    turned = rope_append(q, k, v, cos, sin, *caches, lengths, q_norm=norms[0], k_norm=norms[1])
-    expected = rope(*(x.cpu() for x in (normed(q, norms[0]), normed(k, norms[1]), cos, sin)))
+    turned = rope_append(
+        q,
+        k,
+        v,
+        cos,
+        sin,
+        *caches,
+        lengths,
+        q_norm=norms[0],
+        k_norm=norms[1],
+        interleaved=interleaved,
+    )
+    expected = [
+        turned_as_complex(normed(x, norm), cos, sin, interleaved).cpu()
+        for x, norm in zip((q, k), norms, strict=True)
+    ]
     written = [cache[:, :, seed % 5, None] for cache in caches]
     assert_near(turned.cpu(), expected[0], dtype)
     assert_near(written[0].cpu(), expected[1], dtype)
@@ -132,7 +190,7 @@ def test_random_appends(seed, device):
 @on("portable", "emulator")
 @pytest.mark.parametrize("length", [0, 6])
 def test_an_append_outside_the_cache_fails(length, device):
-    token, table = torch.ones(1, 1, 1, 4), torch.ones(1, 1, 4)
+    token, table = torch.ones(1, 1, 1, 4), torch.ones(1, 1, 2)
     with pytest.raises((IndexError, RuntimeError), match="length"):
         rope_append(
             token, token, token, table, table, *torch.zeros(2, 1, 1, 5, 4), torch.tensor([length])

@@ -14,3 +14,17 @@ def steps(monkeypatch):
     monkeypatch.setattr(obstacles, "DEVICE_TYPES", ("cuda", "cpu"))
     monkeypatch.setattr(decoder.Decoder, "step", step)
     return sizes
+
+
+@pytest.fixture
+def check(steps):
+    """Compares a request with stock's, and asserts which loop served it."""
+    from tests.transformers_integration.generation.support import assert_same_outcome
+
+    def check(patched, stock, inputs, takes_own_loop=True, **options):
+        steps.clear()
+        result = assert_same_outcome(patched, stock, inputs, **options)
+        assert bool(steps) == takes_own_loop
+        return result
+
+    return check

@@ -15,15 +15,35 @@ import singe_ops
 LAYERS, HEADS, KV_HEADS, HEAD_DIM, WINDOW = 2, 4, 2, 8, 5
 
 _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+_PARTIAL = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.75}
+_SCALES = {"embedding": 3.0, "residual": 0.6, "attention": 0.5}
 FAMILIES = {
     "llama": (transformers.LlamaConfig, {}),
     "mistral": (transformers.MistralConfig, {"sliding_window": WINDOW}),
     "qwen2": (transformers.Qwen2Config, {"use_sliding_window": True, **_MIXED}),
     "qwen3": (transformers.Qwen3Config, {"use_sliding_window": True, **_MIXED}),
     "gemma3": (transformers.Gemma3TextConfig, {"query_pre_attn_scalar": 6, **_MIXED}),
+    "ministral": (transformers.MinistralConfig, _MIXED),
+    "gemma": (transformers.GemmaConfig, {}),
+    "gemma2": (
+        transformers.Gemma2Config,
+        {"query_pre_attn_scalar": 6, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0}
+        | _MIXED,
+    ),
+    "phi3": (transformers.Phi3Config, {"sliding_window": WINDOW, "rope_parameters": _PARTIAL}),
+    "olmo2": (transformers.Olmo2Config, {}),
+    "olmo3": (transformers.Olmo3Config, _MIXED),
+    "granite": (
+        transformers.GraniteConfig,
+        {"logits_scaling": 2.0} | {f"{name}_multiplier": each for name, each in _SCALES.items()},
+    ),
+    "smollm3": (transformers.SmolLM3Config, {"no_rope_layers": [1, 0], **_MIXED}),
+    "glm": (transformers.GlmConfig, {}),
+    "glm4": (transformers.Glm4Config, {"rope_parameters": _PARTIAL}),
 }
 
-each_family = pytest.mark.parametrize("family", FAMILIES)
+# The first five stand for the rest in tests of what all families share.
+each_family = pytest.mark.parametrize("family", list(FAMILIES)[:5])
 each_attention = pytest.mark.parametrize("attention", ["sdpa", "eager"])
 
 _PARAMETERS = inspect.signature(transformers.LlamaModel.forward).parameters
@@ -46,16 +66,21 @@ def config_of(family="llama", **overrides):
         "bos_token_id": 1,
         "eos_token_id": None,
     }
-    return kind(**common | particular | overrides)
+    return kind(**copy.deepcopy(common | particular | overrides))
 
 
 def build(family="llama", attention="sdpa", device="cpu", **overrides):
     config = config_of(family, **overrides)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention)
-    for parameter in model.parameters():
-        if parameter.dim() == 1:  # Norms and biases start as constants, which hide mix-ups.
+    return with_random_constants(model).to(device).eval()
+
+
+def with_random_constants(model):
+    """Norms and biases start as constants, which hide mix-ups."""
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1 or name.endswith("bias"):
             parameter.data += torch.randn_like(parameter) / 4
-    return model.to(device).eval()
+    return model
 
 
 def patched_copy(stock):

@@ -8,11 +8,9 @@ import singe_ops
 from tests.support.backends import on, on_kernels
 from tests.transformers_integration.models import (
     LAYERS,
-    assert_close,
     assert_same_generation,
     assert_same_training_step,
     batch,
-    config_of,
     each_attention,
     each_family,
     logits_and_gradients,
@@ -134,27 +132,6 @@ def test_other_configurations(attention, overrides):
     stock, patched = stock_and_patched("llama", attention, **overrides)
     assert_same_training_step(patched, stock, batch(padded=False))
     assert_same_generation(patched, stock, batch())
-
-
-def test_gemma_with_a_vision_tower():
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "image_size": 8, "patch_size": 4}
-    vision = {"num_hidden_layers": 1, "num_attention_heads": 2, **sizes}
-    config = transformers.Gemma3Config(
-        text_config=config_of("gemma3"),
-        vision_config=vision,
-        mm_tokens_per_image=4,
-        image_token_index=1,
-    )
-    model = transformers.Gemma3ForConditionalGeneration(config).eval()
-    torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight)
-    tokens = torch.tensor([[5, 1, 1, 1, 1, 6, 7]])
-    inputs = {"pixel_values": torch.randn(1, 3, 8, 8), "token_type_ids": (tokens == 1).long()}
-    expected = model(tokens, **inputs).logits
-
-    report = singe_ops.patch(model)
-    assert report.left
-    assert all("vision_tower" in name for name in report.left)
-    assert_close(model(tokens, **inputs).logits, expected)
 
 
 def test_smollm2_generates_the_same_tokens(steps):

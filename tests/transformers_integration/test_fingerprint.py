@@ -9,6 +9,7 @@ import torch
 from transformers.models.llama import modeling_llama
 
 import singe_ops
+from scripts import changed_code
 from singe_ops._transformers.fingerprint import fingerprint, undecorated
 from tests.transformers_integration.models import CACHE, LAYERS, assert_close, batch, build
 
@@ -111,3 +112,21 @@ def test_a_release_that_renames_and_adds_keywords(define, monkeypatch):
     model(**batch(padded=False), use_cache=False, memory=cache)
     assert seen == [7] * LAYERS
     assert cache.get_seq_length() == 9
+
+
+def test_the_list_of_changed_code(tmp_path, capsys):
+    source = inspect.getsource(modeling_llama)
+    edited = source.replace("torch.cat((-x2, x1)", "torch.cat((x2, x1)")
+    edited = edited.replace("variance = ", "mean = ").replace("(variance +", "(mean +")
+    edited = edited.replace("class LlamaMLP(", "class Gone(").replace("self.post_init()", "pass")
+    for name, text in (("known", source), ("new", edited)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "llama.py").write_text(text)
+    known, new = str(tmp_path / "known"), str(tmp_path / "new")
+    assert changed_code.main([known, known]) == 0
+    assert changed_code.main([known, new]) == 1
+    printed = capsys.readouterr().out
+    assert "mlp: removed, in llama.py: LlamaMLP.forward" in printed
+    assert re.search(r"rotate half: \w{12}, in llama.py: rotate_half", printed)
+    assert "+return torch.cat((x2, x1), dim=-1)" in printed
+    assert "2 changes" in printed

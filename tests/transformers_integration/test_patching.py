@@ -38,20 +38,18 @@ def test_importing_singe_does_not_import_transformers():
 
 
 def test_the_report():
-    report = singe_ops.patch(build(num_hidden_layers=1, hidden_act="relu"))
+    report = singe_ops.patch(build(hidden_act="relu"))
     assert isinstance(report, singe_ops.PatchReport)
     assert str(report).splitlines() == [
         "Replaced:",
-        "  model.layers.0: add_rms_norm",
-        "  model.layers.0.self_attn: rope, and attention on grouped heads",
-        "  model.layers.0.input_layernorm and 2 more: rms_norm",
-        "  model.rotary_emb: rotary tables in fewer calls",
+        "  2 x LlamaDecoderLayer: residual adds, fused into a norm that follows",
+        "  2 x LlamaAttention: rope, and attention on grouped heads",
+        "  5 x LlamaRMSNorm: rms_norm",
+        "  1 x LlamaRotaryEmbedding: rotary tables in fewer calls",
         "Left:",
-        "  model.layers.0.mlp: no kernel matches its activation, ReLU",
-        "Generate:",
-        "  the model: transformers' own loop, because the model is on cpu, not on CUDA",
-        "Loss:",
-        "  the model: cross_entropy",
+        "  2 x LlamaMLP: no kernel matches its activation, ReLU",
+        "Generate: transformers' own loop, because the model is on cpu, not on CUDA",
+        "Loss: cross_entropy",
     ]
 
 
@@ -117,21 +115,24 @@ def test_a_copy_is_patched_and_independent(duplicate, steps):
     assert steps
 
 
-def test_pickles_name_what_earlier_releases_named():
+@each_family
+def test_pickles_name_what_earlier_releases_named(family):
     """Each module was saved as this call, followed by its state."""
-    stock = build()
+    stock = build(family)
+    prefix = "Gemma" if family == "gemma3" else ""
+    attention = prefix or ("" if family == "llama" else family.title())
     mixins = {
-        "LlamaAttention": "attention:Attention",
-        "LlamaDecoderLayer": "decoder_layer:DecoderLayer",
-        "LlamaMLP": "mlp:GatedMLP",
-        "LlamaRMSNorm": "norm:Norm",
-        "LlamaRotaryEmbedding": "rotary:RotaryEmbedding",
+        "Attention": f"attention:{attention}Attention",
+        "DecoderLayer": f"decoder_layer:{prefix}DecoderLayer",
+        "MLP": "mlp:GatedMLP",
+        "RMSNorm": f"norm:{prefix}Norm",
+        "RotaryEmbedding": f"rotary:{prefix}RotaryEmbedding",
     }
     new_instance = pkgutil.resolve_name("singe_ops._transformers.replacement:_new_instance")
-    for module in stock.modules():
-        if mixin := mixins.get(type(module).__name__):
-            mixin = pkgutil.resolve_name(f"singe_ops._transformers.{mixin}")
-            assert isinstance(new_instance(mixin, type(module)), mixin)
+    classes = {type(module).__name__: type(module) for module in stock.modules()}
+    for part, name in mixins.items():
+        mixin = pkgutil.resolve_name(f"singe_ops._transformers.{name}")
+        assert isinstance(new_instance(mixin, classes[family.title() + part]), mixin)
 
 
 def test_a_copy_made_under_other_code_runs_that_code(monkeypatch):
@@ -142,12 +143,26 @@ def test_a_copy_made_under_other_code_runs_that_code(monkeypatch):
     assert_same_training_step(pickled(patched), stock, batch())
 
 
-def test_an_unknown_family_is_left_and_reported():
+def test_unknown_code_is_left_and_reported():
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=50)
     report = singe_ops.patch(transformers.GPT2Model(config))
-    assert report.replaced == {}
-    assert report.left["h.0.attn"] == "GPT2Attention is not a class that the patch knows"
-    assert {"h.0.mlp", "h.0.ln_1"} < report.left.keys()
+    assert list(report.replaced) == ["h.0.ln_1", "h.0.ln_2", "ln_f"]
+    assert list(report.left) == ["h.0.attn", "h.0.mlp"]
+    assert "GPT2Attention.forward is not code that the patch knows" in report.left["h.0.attn"]
+
+
+@pytest.mark.parametrize(
+    ("model", "reason"),
+    [
+        (torch.nn.Linear(2, 2), "it has no norm"),
+        (torch.nn.Sequential(torch.nn.GroupNorm(1, 2)), "GroupNorm.forward is not code"),
+    ],
+    ids=["nothing to replace", "nothing known"],
+)
+def test_a_model_in_which_nothing_is_replaced_gets_a_warning(model, reason):
+    with pytest.warns(UserWarning, match=f"nothing was replaced in .*, because {reason}") as caught:
+        assert str(singe_ops.patch(model)).startswith("Replaced: nothing")
+    assert caught[0].filename == __file__
 
 
 def test_a_subclass_is_left_and_reported():

@@ -21,13 +21,13 @@ class GraphCache:
     prompt that no new token sees. Buffers move only when `capacity` changes.
     """
 
-    def __init__(self, window: int | None, like: Tensor, has_mask: bool) -> None:
-        batch, _, _, width = like.shape
+    def __init__(self, window: int | None, like: Tensor, pairs: int, has_mask: bool) -> None:
+        batch = len(like)
         self.window = window
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}
         self.mask = like.new_ones((batch, 1, 1, 0), dtype=torch.bool) if has_mask else None
         self.lengths = like.new_zeros(batch, dtype=torch.int32)
-        self.cos = like.new_empty((batch, 1, width), dtype=torch.float32)
+        self.cos = like.new_empty((batch, 1, pairs), dtype=torch.float32)
         self.sin = torch.empty_like(self.cos)
         self.capacity = self.length = self._loaded = 0
 
@@ -64,10 +64,8 @@ class GraphCache:
     def write_tables(
         self, positions: Tensor, steps: int, frequencies: Tensor, scale: float
     ) -> None:
-        """The rotary tables for `positions + steps`, where `positions` is `[B, 1]`."""
-        halves = len(positions), 2, -1
-        cos, sin = self.cos.view(halves), self.sin.view(halves)
-        _write_tables(cos, sin, positions[..., None].expand(halves), steps, frequencies, scale)
+        """The rotary tables for `positions + steps`, where `positions` is `[B, 1, 1 or pairs]`."""
+        _write_tables(self.cos, self.sin, positions.expand_as(self.cos), steps, frequencies, scale)
 
     def new_tokens(self, index: int, count: int) -> list[Tensor]:
         """The keys and values of the first `count` tokens that a layer got after `load`."""

@@ -24,17 +24,18 @@ class Decoder:
     """It serves one request at a time. It holds no reference to the model, which owns it."""
 
     def __init__(self, model: Any, like: Tensor, has_mask: bool) -> None:
-        windows = model.layer_windows()
+        body = model.body()
+        windows, rotary = body.layer_windows(), body.stack.rotary_emb
         self._layer_types = [layer_type for layer_type, _ in windows]
         self._caches = {
-            layer_type: GraphCache(window, like, has_mask)
+            layer_type: GraphCache(window, like, rotary.count_pairs(layer_type), has_mask)
             for layer_type, window in dict(windows).items()
         }
         self._tokens = like.new_zeros(len(like), dtype=torch.long)
         self._graph: Graph | None = None
         self._captured_capacities: list[int] = []
         self._is_capturable = True
-        self._keeps_frequencies = not model.model.rotary_emb.follows_length()
+        self._keeps_frequencies = not rotary.follows_length()
 
     @property
     def may_run_ahead(self) -> bool:
@@ -45,9 +46,13 @@ class Decoder:
     def nbytes(self) -> int:
         return sum(cache.nbytes for cache in self._caches.values())
 
-    def load(self, source: Any, mask: Tensor | None, positions: Tensor, free: bool) -> None:
+    def load(
+        self, model: Any, source: Any, mask: Tensor | None, positions: Tensor, free: bool
+    ) -> None:
         """Starts a request from transformers' cache of its prompt."""
-        self._positions = positions[:, -1:].expand(len(self._tokens), 1).clone()
+        body = model.body()
+        self._positions = body.last_positions(positions, len(self._tokens))
+        self._positions_of_pairs = body.stack.rotary_emb.positions_of_pairs(self._positions)
         self._steps = 0
         for layer_type, cache in self._caches.items():
             indices = (i for i, each in enumerate(self._layer_types) if each == layer_type)
@@ -56,13 +61,12 @@ class Decoder:
     def step(self, model: Any, tokens: Tensor) -> Tensor:
         """The logits that follow `tokens`. The next step may overwrite them."""
         self._steps += 1
+        rotary = model.body().stack.rotary_emb
         for layer_type, cache in self._caches.items():
             cache.add_position()
             _feed(self._tokens, tokens, cache.lengths, cache.length)
-            rotation = model.model.rotary_emb.frequencies_at(
-                self._positions, self._steps, layer_type
-            )
-            cache.write_tables(self._positions, self._steps, *rotation)
+            rotation = rotary.frequencies_at(self._positions, self._steps, layer_type)
+            cache.write_tables(self._positions_of_pairs, self._steps, *rotation)
 
         capacities = [cache.capacity for cache in self._caches.values()]
         if capacities != self._captured_capacities and self._is_capturable:

@@ -33,8 +33,6 @@ def generate(
     scores: Any = () if returns_dict and generation_config.output_scores else None
     raw_logits: Any = () if returns_dict and generation_config.output_logits else None
     cache_name = next(name for name in CACHE_NAMES if name in model_kwargs)
-    cache = model_kwargs[cache_name]
-    is_cache_returned = returns_dict or getattr(cache, "_is_user_defined", False)
     picker = TokenPicker(logits_processor, generation_config.do_sample, scores is not None)
     stop = StopCheck(stopping_criteria, input_ids, generation_config._pad_token_tensor, streamer)
     are_logits_seen = picker.has_processors or scores is not None or raw_logits is not None
@@ -42,11 +40,13 @@ def generate(
 
     prefilled = model._prefill(input_ids, generation_config, model_kwargs, is_first_iteration=True)
     logits = prefilled.logits[:, -1].to(torch.float32, copy=True)
+    cache = prefilled[cache_name]  # Phi-3 starts a new one for a long prompt.
+    is_cache_returned = returns_dict or getattr(cache, "_is_user_defined", False)
     del prefilled
 
     mask, positions = model_kwargs.get("attention_mask"), model_kwargs["position_ids"]
     with borrow_decoder(model, cache, mask) as decoder:
-        decoder.load(cache, mask, positions, free=not is_cache_returned)
+        decoder.load(model, cache, mask, positions, free=not is_cache_returned)
         text = [input_ids]
         for length in range(input_ids.shape[1] + 1, stop.max_length + 1):
             if are_logits_seen:

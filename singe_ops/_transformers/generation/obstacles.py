@@ -11,19 +11,20 @@ from torch.nn.modules import module as global_hooks
 from transformers import Cache, DynamicCache, GenerationMixin, MaxLengthCriteria
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from singe_ops._transformers.generation import step_inputs
 from singe_ops._transformers.generation.decoder import capture_failures
 from singe_ops._transformers.generation.loop import CACHE_NAMES
 from singe_ops._transformers.guard import Function, Guard
+from singe_ops._transformers.norm import Norm
 from singe_ops._transformers.replacement import Patched
 from singe_ops._transformers.sdpa import DECODE_DTYPES
 
 # The loop also runs on a CPU, without a graph, but only tests gain from that.
 DEVICE_TYPES = ("cuda",)
 
-_STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 _GUARD = Guard(
     Function(GenerationMixin, "_sample", ("sampling loop",)),
-    *(Function(GenerationMixin, name) for name in _STEP_METHODS),
+    *(Function(GenerationMixin, name) for name in (step_inputs.PREPARE, step_inputs.UPDATE)),
     *(Function(each, "update") for each in (Cache, DynamicLayer, DynamicSlidingWindowLayer)),
     Function(nn.Linear, "forward"),
     Function(nn.functional, "linear"),
@@ -42,7 +43,8 @@ _OUTPUT_RECORDER = "transformers.utils.output_capturing"
 
 
 def of_model(model: Any) -> str | None:
-    first = next(model.parameters())
+    body = model.body()
+    first = next(body.stack.parameters())
     if first.device.type not in DEVICE_TYPES:
         return f"the model is on {first.device.type}, not on CUDA"
     if model in capture_failures:
@@ -51,14 +53,11 @@ def of_model(model: Any) -> str | None:
         return objection
     if model.stock._sample is not GenerationMixin._sample:
         return "something else has replaced _sample"
-    for name in _STEP_METHODS:
-        method = getattr(model, name)
-        is_stock = getattr(method, "__func__", None) is getattr(GenerationMixin, name)
-        if not (is_stock or _is_peft_relay(method)):
-            return f"something else has replaced {name}"
+    if obstacle := step_inputs.obstacle_of_model(model):
+        return obstacle
     if global_hooks._global_forward_hooks or global_hooks._global_forward_pre_hooks:
         return "there is a global module hook"
-    for name, module in model.named_modules():
+    for name, module in model.named_modules(memo=body.towers()):
         if obstacle := _of_module(module, first):
             return f"of {name or 'the model'}: {obstacle}"
     return None
@@ -76,13 +75,15 @@ def of_request(
 ) -> str | None:
     """It takes the arguments of `_sample`."""
     inputs = {name: value for name, value in model_kwargs.items() if value is not None}
-    if unknown := inputs.keys() - _KNOWN_INPUTS:
+    body = model.body()
+    known = _KNOWN_INPUTS | body.prompt_inputs() | step_inputs.prompt_inputs(model)
+    if unknown := inputs.keys() - known:
         return f"the call passes {', '.join(sorted(unknown))}"
     if generation_config.output_attentions or generation_config.output_hidden_states:
         return "the call asks for attention weights or hidden states"
     if synced_gpus or generation_config.is_assistant:
         return "the model keeps step with another"
-    device = model.device
+    device = next(body.stack.parameters()).device
     if input_ids.device != device or not len(input_ids):
         return "the input is empty, or not on the model's device"
     if torch.is_autocast_enabled(device.type):
@@ -92,11 +93,15 @@ def of_request(
     limits = [each.max_length for each in stopping_criteria if type(each) is MaxLengthCriteria]
     if not limits or min(limits) <= input_ids.shape[1] + 1:
         return "the call asks for one token, or sets no limit"
-    cache = next((inputs[name] for name in CACHE_NAMES if name in inputs), None)
-    if not inputs.get("use_cache") or not _is_plain_cache(cache, model):
+    cache: Any = next((inputs[name] for name in CACHE_NAMES if name in inputs), None)
+    if not inputs.get("use_cache") or not _is_plain_cache(cache, body.layer_windows()):
         return "the cache is not a plain DynamicCache of this model"
-    if not _lines_up(input_ids, inputs, cache, generation_config.prefill_chunk_size):
+    past, chunk = cache.get_seq_length(), generation_config.prefill_chunk_size
+    ranks = (2, 3) if body.variant.has_axes else (2,)
+    if not _lines_up(input_ids, inputs, ranks, past, chunk):
         return "the mask or the positions do not line up with the prompt"
+    if step_inputs.drops_cache(model, past, input_ids.shape[1], min(limits), chunk is not None):
+        return "the text may cross the trained length, where this model drops its cache"
     return None
 
 
@@ -111,27 +116,16 @@ def _of_module(module: nn.Module, first: Tensor) -> str | None:
             return f"its tensors are not all on {first.device} alone"
     if isinstance(module, nn.modules.dropout._DropoutNd) and module.training and module.p:
         return "it is dropout in training mode"
-    if hasattr(module, "as_prologue"):
-        norm: Any = module
-        if norm.weight.dtype != first.dtype or first.dtype not in DECODE_DTYPES:
+    if isinstance(module, Norm):
+        weight = module.as_prologue().weight
+        if (weight is not None and weight.dtype != first.dtype) or first.dtype not in DECODE_DTYPES:
             return "it does not share float16, bfloat16 or float32 with the embedding"
     return module.decoding_obstacle() if isinstance(module, Patched) else None
 
 
-def _is_peft_relay(method: Any) -> bool:
-    """peft puts its own method on the model. Unless it learns a prompt, that only calls ours."""
-    wrapper: Any = getattr(method, "__self__", None)
-    if getattr(method, "__module__", None) != "peft.peft_model" or wrapper is None:
-        return False
-    relayed = getattr(wrapper.base_model_prepare_inputs_for_generation, "__func__", None)
-    is_stock = relayed is GenerationMixin.prepare_inputs_for_generation
-    return is_stock and not wrapper.active_peft_config.is_prompt_learning
-
-
-def _is_plain_cache(cache: Any, model: Any) -> bool:
+def _is_plain_cache(cache: Any, windows: list[tuple[str, int | None]]) -> bool:
     if type(cache) is not DynamicCache or cache.offloading or "update" in vars(cache):
         return False
-    windows = model.layer_windows()
     return len(cache.layers) in (0, len(windows)) and all(
         type(layer) is DynamicLayer
         or (
@@ -143,13 +137,23 @@ def _is_plain_cache(cache: Any, model: Any) -> bool:
     )
 
 
-def _lines_up(input_ids: Tensor, inputs: dict[str, Any], cache: Any, chunk: int | None) -> bool:
+def _lines_up(
+    input_ids: Tensor,
+    inputs: dict[str, Any],
+    position_ranks: tuple[int, ...],
+    past: int,
+    chunk: int | None,
+) -> bool:
     """Whether the mask will have one column for each token in the cache after the prefill."""
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-    for each in (positions,) if mask is None else (positions, mask):
-        if not isinstance(each, Tensor) or each.dim() != 2 or each.device != input_ids.device:
+    for each, ranks in [(positions, position_ranks)] + [(mask, (2,))] * (mask is not None):
+        if (
+            not isinstance(each, Tensor)
+            or each.dim() not in ranks
+            or each.device != input_ids.device
+        ):
             return False
-    past, given = cache.get_seq_length(), inputs.get("inputs_embeds", input_ids).shape[1]
+    given = inputs.get("inputs_embeds", input_ids).shape[1]
     if mask is None:
         return True
     if past and chunk is not None:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from transformers.generation import logits_process as stock
 
+from singe_ops._ops.decoding import sample
 from singe_ops._ops.elementwise import masked_fill
 from singe_ops._ops.reductions import argmax
-from singe_ops._ops.decoding import sample
 from singe_ops._transformers.generation.graph import capture_lock
 
 # The options of `sample`, in the order in which it applies them.

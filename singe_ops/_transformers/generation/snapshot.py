@@ -15,10 +15,10 @@ _HOOK_ATTRIBUTES = frozenset(name for name in vars(nn.Module()) if "hook" in nam
 
 def snapshot(model: Any) -> list[object]:
     """Equal snapshots mean that a graph of the model's step still computes that step."""
-    facts: list[object] = []
-    # The rotary embedding runs outside the graph, and may change at every step.
-    seen = {id(model.model.rotary_emb)}
-    _describe([model.config, model.model, model.lm_head], facts, seen)
+    stack = model.body().stack
+    # The rotary embedding runs outside the graph, and may change its values at every step.
+    facts: list[object] = [{buffer.shape for buffer in stack.rotary_emb.buffers()}]
+    _describe([model.config, stack, model.lm_head], facts, {id(stack.rotary_emb)})
     return facts
 
 

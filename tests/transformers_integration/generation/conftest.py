@@ -1,20 +1,6 @@
 import pytest
 
 from singe_ops._transformers.generation import cache, decoder
-from tests.transformers_integration.generation.support import assert_same_outcome
-
-
-@pytest.fixture
-def check(steps):
-    """Compares a request with stock's, and asserts which loop served it."""
-
-    def check(patched, stock, inputs, takes_own_loop=True, **options):
-        steps.clear()
-        result = assert_same_outcome(patched, stock, inputs, **options)
-        assert bool(steps) == takes_own_loop
-        return result
-
-    return check
 
 
 @pytest.fixture

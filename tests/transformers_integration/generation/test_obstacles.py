@@ -26,7 +26,7 @@ def test_graphs_can_be_turned_off_and_on(check):
 
 def test_an_unknown_family_is_reported():
     config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=50)
-    assert "GPT2LMHeadModel is not a class" in loop_of(transformers.GPT2LMHeadModel(config))
+    assert "GPT2LMHeadModel.forward is not code" in loop_of(transformers.GPT2LMHeadModel(config))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,15 @@
+"""The mixins for the parts of a model that need transformers."""
+
+from singe_ops._transformers.attention import Attention
+from singe_ops._transformers.decoder_layer import DecoderLayer
+from singe_ops._transformers.mlp import GatedMLP
+from singe_ops._transformers.replacement import Patched
+from singe_ops._transformers.rotary import RotaryEmbedding, RotaryEmbeddingByLayerType
+
+PARTS: tuple[type[Patched], ...] = (
+    Attention,
+    DecoderLayer,
+    GatedMLP,
+    RotaryEmbedding,
+    RotaryEmbeddingByLayerType,
+)
