@@ -1,1 +1,1 @@
-"""A whole transformers Llama, timed as it comes, with Liger, and with singe."""
+"""Whole models, and a head with its loss: stock, compiled, with Liger and with singe."""

@@ -1,16 +1,18 @@
-"""Times a Llama's prefill and training steps. The exit status is 1 if singe failed."""
+"""Times prefill and training steps, and a head with its loss. The status is 1 if singe failed."""
 
 import argparse
 import dataclasses
+import gc
 import sys
 from collections.abc import Sequence
 
 import torch
 import transformers
 
+from benchmarks.generate.models import stock_and_patched
 from benchmarks.harness import arguments, output
 from benchmarks.harness.result import SINGE
-from benchmarks.model.contenders import FULL_SIZE, PATCHES, STOCK, TINY, Contender, build_llama
+from benchmarks.model.contenders import PEERS
 from benchmarks.model.measure import RowResult, measure, profile
 from benchmarks.model.rows import ROWS, Row
 
@@ -20,32 +22,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     on_gpu = options.device == "cuda"
     machine = output.describe_machine() if on_gpu else {"torch": str(torch.__version__)}
     machine["transformers"] = transformers.__version__
-    if not on_gpu:
-        rows = [row.tiny() for row in rows]
-
-    stock = build_llama(FULL_SIZE if on_gpu else TINY, torch.device(options.device))
-    contenders = {STOCK: Contender(stock)}
-    for name, prepare in PATCHES.items():
-        try:
-            contenders[name] = prepare(stock)
-        except Exception as error:
-            output.progress(f"going on without {name}: {type(error).__name__}: {error}")
+    names = [*(peer for peer in PEERS if peer in options.peers), SINGE]
 
     results = {}
     for row in rows:
-        results[row] = result = measure(row, contenders)
-        figures = [f"{name} {ms:.2f} ms" for name, ms in result.ms.items()]
-        failures = [f"{name} FAILED {error}" for name, error in result.failures.items()]
-        output.progress(f"{row.name}: {', '.join([*figures, *failures])}")
+        _start_afresh()
+        results[row] = result = measure(row.job(options.device), names, options.device)
+        output.report_cells(_cells(row, result, names))
+        for name, error in result.failures.items():
+            output.progress(f"{name} FAILED {error}")
 
     print(", ".join(f"{key} {value}" for key, value in machine.items()), end="\n\n")
-    print(output.format_table([_cells(row, result) for row, result in results.items()]))
+    print(output.format_table([_cells(row, result, names) for row, result in results.items()]))
     figures_by_row = {row.name: _as_json(row, result) for row, result in results.items()}
     output.write_json(options.json, {**machine, "rows": figures_by_row})
     for row, result in results.items():
         if options.profile and SINGE in result.ms:
-            print(f"\n{profile(row, contenders[SINGE])}")
+            print(f"\n{profile(row)}")
     return int(any(SINGE not in result.ms for result in results.values()))
+
+
+def _start_afresh() -> None:
+    """Nothing of the last row may count towards a peak."""
+    stock_and_patched.cache_clear()
+    torch.compiler.reset()
+    gc.collect()
+    torch.manual_seed(0)
 
 
 def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[Row]]:
@@ -54,7 +56,14 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[Row]]:
         "--device",
         choices=["cuda", "cpu"],
         default="cuda",
-        help="cpu runs a tiny model, to try the benchmark itself",
+        help="cpu runs tiny models, to try the benchmark itself",
+    )
+    parser.add_argument(
+        "--peers",
+        nargs="*",
+        choices=PEERS,
+        default=PEERS,
+        help="what to time beside singe (default: all); compiled is stock under torch.compile",
     )
     parser.add_argument("--profile", action="store_true", help="list the kernels of singe's steps")
     arguments.add_json(parser, "model")
@@ -65,27 +74,23 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[Row]]:
     return options, rows
 
 
-def _cells(row: Row, result: RowResult) -> dict[str, str]:
-    def cell(figure: float | None) -> str:
-        return f"{figure:.2f}" if figure else "-"
+def _cells(row: Row, result: RowResult, names: Sequence[str]) -> dict[str, str]:
+    def cell(name: str) -> str:
+        return f"{result.ms[name]:.1f} ({result.gib[name]:.2f})" if name in result.ms else "-"
 
-    names = [STOCK, *PATCHES]
-    return {
-        "step": row.name,
-        **{f"{name} ms": cell(result.ms.get(name)) for name in names},
-        "speedup": cell(result.speedup(STOCK)),
-        "target": cell(row.min_speedup),
-        **{f"{name} GiB": cell(result.peak_gib.get(name)) for name in names},
-        "verdict": _verdict(row, result),
-    }
+    figures = {f"{name} ms (GiB)": cell(name) for name in names}
+    return {"step": row.name, **figures, "verdict": _verdict(row, result)}
 
 
 def _verdict(row: Row, result: RowResult) -> str:
     if SINGE not in result.ms:
         return "FAILED"
+    if SINGE not in result.relative_error:
+        return "unchecked, since no peer ran"
     verdicts = result.verdicts(row)
-    is_complete = len(verdicts) == 1 + row.must_beat_liger
-    return output.format_verdicts(verdicts) + ("" if is_complete else " (a rival did not run)")
+    unjudged = len(row.targets) - len(verdicts)
+    note = f" ({unjudged} of {len(row.targets)} targets lack a peer)" if unjudged else ""
+    return output.format_verdicts(verdicts) + note
 
 
 def _as_json(row: Row, result: RowResult) -> dict[str, object]:
@@ -94,6 +99,4 @@ def _as_json(row: Row, result: RowResult) -> dict[str, object]:
 
 
 if __name__ == "__main__":
-    # The patch keeps prefill from cuDNN, so all contenders get the same attention kernel.
-    torch.backends.cuda.enable_cudnn_sdp(False)
     sys.exit(main())

@@ -1,74 +1,67 @@
-"""Three copies of one Llama, which share their weights."""
+"""The ways to run one step. All contenders of a row share their weights and inputs."""
 
 import contextlib
 import copy
 import importlib
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
-from transformers.models.llama import modeling_llama
+from torch import Tensor
+from torch.nn import functional
 
 import singe_ops
 from benchmarks.harness.result import SINGE
 
-STOCK, LIGER = "stock", "liger"
-
-FULL_SIZE: dict[str, Any] = {
-    "num_hidden_layers": 16,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128_256,
-    "max_position_embeddings": 4096,
-}
-TINY = FULL_SIZE | {
-    "num_hidden_layers": 2,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "vocab_size": 256,
-}
+STOCK, COMPILED, LIGER = "stock", "compiled", "liger"
+PEERS = (STOCK, COMPILED, LIGER)
 
 
 @dataclass(frozen=True)
 class Contender:
-    model: Any
+    call: Any
+    """A model, or a function of the hidden states, the head's weight and the targets."""
     active: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-    """Whatever must hold in the process while the model runs."""
+    """Whatever must hold in the process while it runs."""
 
 
-def build_llama(sizes: dict[str, Any], device: torch.device) -> Any:
-    torch.manual_seed(0)
-    with device:
-        return AutoModelForCausalLM.from_config(LlamaConfig(**sizes), dtype=torch.bfloat16)  # type: ignore[no-untyped-call]
-
-
-def with_singe(stock: Any) -> Contender:
-    model = _sharing_weights(stock)
-    report = singe_ops.patch(model)
-    if report.left:
+def for_model(name: str, stock: Any, keep_logits: bool) -> Contender:
+    model = sharing_weights(stock)
+    if name == LIGER:
+        return _with_liger(model)
+    if name == COMPILED:
+        model.compile(dynamic=False)
+    if name == SINGE and (report := singe_ops.patch(model, keep_logits=keep_logits)).left:
         raise RuntimeError(f"the patch left some modules alone\n{report}")
     return Contender(model)
 
 
-def with_liger(stock: Any) -> Contender:
-    """Liger also rewrites transformers' module. That is undone here, and redone for each run."""
-    liger = importlib.import_module("liger_kernel.transformers")
-    model = _sharing_weights(stock)
-    with mock.patch.dict(vars(modeling_llama)):
-        liger.apply_liger_kernel_to_llama(model=model, fused_linear_cross_entropy=False)
-        rope = modeling_llama.apply_rotary_pos_emb
-    return Contender(model, lambda: mock.patch.object(modeling_llama, "apply_rotary_pos_emb", rope))
+def for_head(name: str) -> Contender:
+    if name == LIGER:
+        liger = importlib.import_module("liger_kernel.transformers.functional")
+        return Contender(liger.liger_fused_linear_cross_entropy)
+    if name == COMPILED:
+        return Contender(torch.compile(_eager_head, dynamic=False, fullgraph=True))
+    return Contender(singe_ops.linear_cross_entropy if name == SINGE else _eager_head)
 
 
-def _sharing_weights(model: Any) -> Any:
+def sharing_weights(model: Any) -> Any:
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
-PATCHES: dict[str, Callable[[Any], Contender]] = {LIGER: with_liger, SINGE: with_singe}
+def _eager_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return functional.cross_entropy(functional.linear(hidden, weight).float(), target)
+
+
+def _with_liger(model: Any) -> Contender:
+    """Liger also rewrites transformers' module. That is undone here, and redone for each run."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    liger = importlib.import_module("liger_kernel.transformers")
+    modeling = sys.modules[type(base).__module__]
+    with mock.patch.dict(vars(modeling)):
+        getattr(liger, f"apply_liger_kernel_to_{base.config.model_type}")(model=base)
+        rope = modeling.apply_rotary_pos_emb
+    return Contender(model, lambda: mock.patch.object(modeling, "apply_rotary_pos_emb", rope))

@@ -2,20 +2,16 @@
 
 import json
 
-import torch
-
 from benchmarks.generate import __main__ as generate
-from benchmarks.model import contenders
 from benchmarks.model.__main__ import main
 from benchmarks.model.measure import measure
 from benchmarks.model.rows import ROWS
 from singe_ops._transformers.causal_lm import CausalLM
 
 
-def test_every_row_is_checked_and_timed(tmp_path, monkeypatch):
-    monkeypatch.delitem(contenders.PATCHES, contenders.LIGER)  # It needs a GPU.
+def test_every_row_is_checked_and_timed(tmp_path):
     path = tmp_path / "model.json"
-    assert main(["--device", "cpu", "--json", str(path)]) == 0
+    assert main(["--device", "cpu", "--json", str(path), "--peers", "stock"]) == 0
     rows = json.loads(path.read_text())["rows"]
     assert list(rows) == [row.name for row in ROWS]
     for row in rows.values():
@@ -24,11 +20,10 @@ def test_every_row_is_checked_and_timed(tmp_path, monkeypatch):
 
 
 def test_a_wrong_contender_drops_out_alone():
-    stock = contenders.build_llama(contenders.TINY, torch.device("cpu"))
-    wrong, right = (contenders.with_singe(stock) for _ in range(2))
-    wrong.model.model.norm.register_forward_hook(lambda module, args, output: -output)
-    entrants = {"stock": contenders.Contender(stock), "liger": wrong, "singe": right}
-    result = measure(ROWS[0].tiny(), entrants)
+    job = ROWS[0].job("cpu")
+    entrants = {name: job.contender("stock") for name in ("stock", "liger", "singe")}
+    entrants["liger"].call.model.norm.register_forward_hook(lambda module, args, output: -output)
+    result = measure(job._replace(contender=entrants.get), list(entrants), "cpu")
     assert result.ms.keys() == {"stock", "singe"}
     assert "WrongResultError" in result.failures["liger"]
 
