@@ -19,7 +19,7 @@ struct Operands {
 
 constexpr size_t kTensorArguments = 3;
 
-enum Result { kLoss, kTargetWeight, kAnchor, kLogTotal, kDivisor, kResults };
+enum Result { kLoss, kLabel, kTargetWeight, kAnchor, kLogTotal, kDivisor, kResults };
 
 void run_with_rows(Call& call) {
   const Operands operands(call.arguments);
@@ -34,16 +34,13 @@ void run_with_rows(Call& call) {
     return call.result(dense_shape(std::move(sizes)), type, operands.logits.device(), {{}});
   };
   const Tensor loss = result(options.reduction == Reduction::kNone ? Sizes{count} : Sizes(), dtype);
-  Rows rows = {{},
-               result({count, 1}, dtype),
-               result({count, 1}, logits.scalar_type()),
-               result({count, 1}, dtype)};
+  const Rows rows = {result({count, 1}, label_dtype(logits.sym_size(1))), result({count, 1}, dtype),
+                     result({count, 1}, logits.scalar_type()), result({count, 1}, dtype)};
   const Tensor divisor = result({}, dtype);
 
   const auto compute = [&](auto&...) {
-    rows.target = operands.target.unsqueeze(1);
-    const CrossEntropy entropy("cross_entropy", operands.options, rows, operands.weight,
-                               operands.logits.size(1), divisor);
+    const CrossEntropy entropy("cross_entropy", operands.options, operands.target.unsqueeze(1),
+                               rows, operands.weight, operands.logits.size(1), divisor);
     entropy.measure(operands.logits, 0);
     entropy.finish(loss);
   };
@@ -54,8 +51,7 @@ void run_with_rows(Call& call) {
 Tensor gradient_of(const LossOptions& options, std::span<const Tensor> inputs,
                    std::span<const Tensor> results, const Tensor& of_loss,
                    const Tensor& of_log_total) {
-  const Rows rows = {inputs[1].unsqueeze(1), results[kTargetWeight], results[kAnchor],
-                     results[kLogTotal]};
+  const Rows rows = {results[kLabel], results[kTargetWeight], results[kAnchor], results[kLogTotal]};
   const Upstream upstream = {
       .loss = !of_loss.defined()  ? rows.log_total.new_zeros({})
               : of_loss.dim() > 0 ? of_loss.unsqueeze(1)
@@ -90,7 +86,7 @@ Derivative derive_with_rows(Arguments arguments, const TensorFlags& inputs) {
   const Operands operands(arguments);
   require_constant_weight(operands.weight);
   TensorFlags saves(inputs.size() + kResults, true);
-  saves[inputs.size() + kLoss] = false;
+  saves[1] = saves[inputs.size() + kLoss] = false;  // The labels stand in for the target.
   std::vector<bool> constants(kResults, true);
   constants[kLoss] = constants[kLogTotal] = false;
 
@@ -114,7 +110,7 @@ void define_cross_entropy(Registry& registry) {
   registry.define({.name = "_cross_entropy",
                    .overload = "",
                    .parameters = parameters,
-                   .returns = "(Tensor, Tensor, Tensor, Tensor, Tensor)",
+                   .returns = "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
                    .run = run_with_rows,
                    .derive = derive_with_rows});
   registry.define({.name = "cross_entropy",

@@ -146,11 +146,14 @@ void compute(const Head& head, const Tensor& loss, const Tensor& factor, const T
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const int64_t tokens = head.target.numel(), hidden = head.weight.size(1);
   const Tensor input = head.input.reshape({tokens, hidden});
-  const auto column = [&](const Tensor& like) { return like.new_empty({tokens, 1}); };
-  const Rows rows = {head.target.reshape({tokens, 1}), column(loss), column(input), column(loss)};
+  const auto column = [&](ScalarType type) {
+    return allocate(dense_shape({tokens, 1}), type, loss.device());
+  };
+  const Rows rows = {column(label_dtype(head.weight.size(0))), column(loss.scalar_type()),
+                     column(input.scalar_type()), column(loss.scalar_type())};
   const Tensor divisor = loss.new_empty({});
-  const CrossEntropy entropy("linear_cross_entropy", head.options, rows, head.class_weight,
-                             head.weight.size(0), divisor);
+  const CrossEntropy entropy("linear_cross_entropy", head.options, head.target.reshape({tokens, 1}),
+                             rows, head.class_weight, head.weight.size(0), divisor);
 
   const bool differentiates = std::ranges::count(head.wanted, true);
   Tensor upstream;

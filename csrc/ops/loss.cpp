@@ -83,7 +83,7 @@ LossOptions::LossOptions(const IValue& ignore_index, const IValue& reduction,
 }
 
 Rows Rows::narrow(int64_t start, int64_t count) const {
-  return {target.narrow(0, start, count), target_weight.narrow(0, start, count),
+  return {label.narrow(0, start, count), target_weight.narrow(0, start, count),
           anchor.narrow(0, start, count), log_total.narrow(0, start, count)};
 }
 
@@ -112,22 +112,25 @@ void require_constant_weight(const Tensor& weight) {
                 "the loss has no derivative in the classes' weight, but that requires grad");
 }
 
-CrossEntropy::CrossEntropy(std::string_view op, const LossOptions& options, Rows rows,
-                           const Tensor& weight, int64_t classes, const Tensor& divisor)
+CrossEntropy::CrossEntropy(std::string_view op, const LossOptions& options, const Tensor& target,
+                           Rows rows, const Tensor& weight, int64_t classes, const Tensor& divisor)
     : options_(options),
       rows_(std::move(rows)),
       weight_(weight),
       divisor_(divisor),
       classes_(classes) {
-  const DType dtype = dtype_of(divisor.scalar_type());
-  const auto locate = [dtype](Builder& builder, Input target, Input ignore_index, Input classes) {
-    const Value index = as_index(target), zero = builder.integer(0);
-    builder.output(builder.cast(apply(Op::logical_not, is_ignored(target, ignore_index)), dtype));
+  const DType dtype = dtype_of(divisor.scalar_type()), narrow = dtype_of(rows_.label.scalar_type());
+  const auto locate = [=](Builder& builder, Input target, Input ignore_index, Input classes) {
+    const Value index = as_index(target), ignored = is_ignored(target, ignore_index);
+    const Value zero = builder.integer(0);
+    builder.output(builder.cast(where(ignored, builder.integer(-1), index), narrow));
+    builder.output(builder.cast(apply(Op::logical_not, ignored), dtype));
     builder.output(where((index >= zero) & (index < classes), index, zero));
   };
-  index_ = evaluate(formula({rows_.target, options.ignore_index, classes}, locate, int(dtype)),
-                    {rows_.target_weight})[1];
-  check_targets(op, rows_.target, index_, options.ignore_index, classes);
+  index_ = evaluate(
+      formula({target, options.ignore_index, classes}, locate, int(dtype) << 8 | int(narrow)),
+      {rows_.label, rows_.target_weight})[2];
+  check_targets(op, target, index_, options.ignore_index, classes);
 
   if (weight.defined()) {
     const auto weigh = [](Builder& builder, Input counts, Input weight) {
@@ -177,21 +180,21 @@ void CrossEntropy::measure(const Tensor& logits, int64_t start) const {
 
 void CrossEntropy::finish(const Tensor& loss) const {
   const Reduction reduction = options_.reduction;
-  const auto build = [reduction](Builder& builder, Input target, Input ignore_index,
-                                 Input target_weight, Input picked, Input anchor, Input log_total,
-                                 Input cap, Input confidence, Input smoothing, Input spread,
-                                 Input total_weight, Input classes, Input divisor) {
+  const auto build = [reduction](Builder& builder, Input label, Input target_weight, Input picked,
+                                 Input anchor, Input log_total, Input cap, Input confidence,
+                                 Input smoothing, Input spread, Input total_weight, Input classes,
+                                 Input divisor) {
     Value each = (log_total - shifted(picked, anchor, cap)) * target_weight;
     if (smoothing)
       each = each * confidence + (log_total * total_weight - spread) * smoothing / classes;
-    each = where(is_ignored(target, ignore_index), 0.0, each);
+    each = where(label < builder.integer(0), 0.0, each);
     if (reduction == Reduction::kNone) return builder.output(each, kClasses);
     const Value sum = reduce(Op::sum, each, kEverything);
     builder.output(divisor ? sum / divisor : sum, kEverything);
   };
-  evaluate(formula({rows_.target, options_.ignore_index, rows_.target_weight, picked_, rows_.anchor,
-                    rows_.log_total, options_.softcap, confidence(options_), options_.smoothing,
-                    spread_, total_weight(options_, weight_, classes_, loss.scalar_type()),
+  evaluate(formula({rows_.label, rows_.target_weight, picked_, rows_.anchor, rows_.log_total,
+                    options_.softcap, confidence(options_), options_.smoothing, spread_,
+                    total_weight(options_, weight_, classes_, loss.scalar_type()),
                     options_.smoothing ? IValue(classes_) : IValue(),
                     reduction == Reduction::kMean ? divisor_ : Tensor()},
                    build, int(reduction)),
@@ -200,17 +203,17 @@ void CrossEntropy::finish(const Tensor& loss) const {
 
 Application logits_gradient(const LossOptions& options, const Tensor& logits, const Rows& rows,
                             const Tensor& weight, const Upstream& upstream) {
-  const auto build = [](Builder& builder, Input logit, Input column, Input target,
-                        Input ignore_index, Input target_weight, Input anchor, Input log_total,
-                        Input cap, Input upstream, Input divisor, Input of_log_total,
-                        Input confidence, Input smoothing, Input total_weight, Input classes,
-                        Input weight) {
+  const auto build = [](Builder& builder, Input logit, Input column, Input label,
+                        Input target_weight, Input anchor, Input log_total, Input cap,
+                        Input upstream, Input divisor, Input of_log_total, Input confidence,
+                        Input smoothing, Input total_weight, Input classes, Input weight) {
     // Selected and not multiplied away, since the divisor is zero if every target is ignored.
     const Value scale =
-        where(is_ignored(target, ignore_index), 0.0, divisor ? upstream / divisor : upstream);
+        where(label < builder.integer(0), 0.0, divisor ? upstream / divisor : upstream);
     const Value probability = apply(Op::exp, shifted(logit, anchor, cap) - log_total);
     const Value own = smoothing ? scale * target_weight * confidence : scale * target_weight;
-    Value gradient = where(equal(column, as_index(target)), probability - 1, probability) * own;
+    Value gradient =
+        where(equal(builder.cast(column, label.dtype), label), probability - 1, probability) * own;
     if (smoothing) {
       const Value expected = weight ? builder.cast(weight, own.dtype) : builder.real(1);
       gradient = gradient + (probability * total_weight - expected) * (scale * smoothing / classes);
@@ -221,9 +224,9 @@ Application logits_gradient(const LossOptions& options, const Tensor& logits, co
   };
   const SymInt classes = logits.sym_size(1);
   const bool smooths = options.smoothing.has_value();
-  return formula({logits, FormulaOperand::iota(classes), rows.target, options.ignore_index,
-                  rows.target_weight, rows.anchor, rows.log_total, options.softcap, upstream.loss,
-                  upstream.divisor, upstream.log_total, confidence(options), options.smoothing,
+  return formula({logits, FormulaOperand::iota(classes), rows.label, rows.target_weight,
+                  rows.anchor, rows.log_total, options.softcap, upstream.loss, upstream.divisor,
+                  upstream.log_total, confidence(options), options.smoothing,
                   total_weight(options, weight, classes, rows.log_total.scalar_type()),
                   smooths ? IValue(classes) : IValue(), smooths ? weight : Tensor()},
                  build);

@@ -18,7 +18,7 @@ struct LossOptions {
 
 // What the gradient needs to know of each row. All are `[rows, 1]`.
 struct Rows {
-  Tensor target;
+  Tensor label;          // the class of the target, or -1 if that is ignored
   Tensor target_weight;  // zero if the target is ignored
   Tensor anchor;         // a logit of the row, which all are shifted by
   Tensor log_total;      // the logsumexp of the shifted logits
@@ -31,6 +31,11 @@ inline ScalarType loss_dtype(ScalarType logits) {
   return scalar_type_of(computed(dtype_of(logits)));
 }
 
+// Of `Rows::label`. A kernel's packs are as short as its widest operand makes them.
+inline ScalarType label_dtype(const SymInt& classes) {
+  return SINGE_KNOWN(classes.sym_gt(INT32_MAX)) ? at::kLong : at::kInt;
+}
+
 // `weight` is undefined if there is none. `rows` are the sizes that `target` must have.
 void check_loss(const Tensor& input, const Tensor& target, const Tensor& weight,
                 c10::SymIntArrayRef rows, const SymInt& classes);
@@ -40,9 +45,10 @@ void require_constant_weight(const Tensor& weight);
 // The loss of logits that come a few rows at a time.
 class CrossEntropy {
  public:
-  // Checks the targets, and fills the `target_weight` of `rows` and `divisor`, which is their sum.
-  CrossEntropy(std::string_view op, const LossOptions& options, Rows rows, const Tensor& weight,
-               int64_t classes, const Tensor& divisor);
+  // Checks `target`, `[rows, 1]`. Fills `label` and `target_weight`, and `divisor`, the sum of
+  // those.
+  CrossEntropy(std::string_view op, const LossOptions& options, const Tensor& target, Rows rows,
+               const Tensor& weight, int64_t classes, const Tensor& divisor);
 
   // Takes in the rows from `start` on, and fills their `anchor` and `log_total`.
   void measure(const Tensor& logits, int64_t start) const;
