@@ -1,11 +1,20 @@
 #include "apply/application.h"
 
+#include "apply/job.h"
 #include "apply/launches.h"
 #include "apply/portable.h"
 #include "tensor/dtypes.h"
 
 namespace singe {
 namespace {
+
+TensorRefs tensors_of(const Application& application) {
+  TensorRefs tensors;
+  for (const IValue* operand : application.operands) {
+    if (operand->isTensor()) tensors.push_back(&operand->toTensor());
+  }
+  return tensors;
+}
 
 TensorRefs tensors_among(const Application& application, std::span<const int> inputs) {
   TensorRefs tensors;
@@ -98,26 +107,36 @@ Application applying(const Subprogram& part, c10::ArrayRef<const IValue*> operan
   return application;
 }
 
-void run(Call& call, const Application& application) {
-  TensorRefs all;
-  for (const IValue* operand : application.operands) {
-    if (operand->isTensor()) all.push_back(&operand->toTensor());
-  }
-  const c10::Device device = common_device(all, true);
-  const TensorRefs tables = take_tables(application, device, all);
-  const Shapes shapes(application);
-  check_reductions(application, shapes);
+Job::Job(Call& call, const Application& application)
+    : call_(call),
+      application_(application),
+      sources_(tensors_of(application)),
+      device_(common_device(sources_, true)),
+      tables_(take_tables(application, device_, sources_)),
+      shapes_(application) {
+  check_reductions(application, shapes_);
   for (const ProgramOutput& output : application.program->outputs) {
-    const Sizes& sizes = shapes.outputs[call.results.size()];
-    call.result(result_shape(application, output, sizes), scalar_type_of(output.dtype), device,
-                {all, is_elementwise(output, sizes)});
+    const Sizes& sizes = shapes_.outputs[call.results.size()];
+    call.result(result_shape(application, output, sizes), scalar_type_of(output.dtype), device_,
+                {sources_, is_elementwise(output, sizes)});
   }
-  const auto solve = [&](Backend& backend) {
-    tables.empty() ? launch(backend, application, shapes, call.results)
-                   : launch_beside_tables(backend, application, shapes, call.results, tables);
-  };
-  solve_or_decompose(device, solve, [&] { evaluate_portably(application, call.results); });
 }
+
+bool Job::is_one_map() const {
+  const auto is_like_first = [&](const Sizes& own) { return same_sizes(own, shapes_.outputs[0]); };
+  return shapes_.reductions.empty() && std::ranges::all_of(shapes_.outputs, is_like_first);
+}
+
+void Job::compute(Backend* batcher) const {
+  const auto solve = [&](Backend& backend) {
+    if (!tables_.empty())
+      return launch_beside_tables(backend, application_, shapes_, call_.results, tables_);
+    launch(batcher && is_one_map() ? *batcher : backend, application_, shapes_, call_.results);
+  };
+  solve_or_decompose(device_, solve, [&] { evaluate_portably(application_, call_.results); });
+}
+
+void run(Call& call, const Application& application) { Job(call, application).compute(); }
 
 Problem describe_copy(const Tensor& destination, const Tensor& source) {
   const IValue operand = source;

@@ -41,6 +41,9 @@ Tensor portable_gather(const Node& node, const Tensor& table, const Tensor& inde
   // One that is too low stays as it is, for the error to name.
   if (node.op == Op::index)
     positions = at::where(positions.lt(0) & positions.ge(-length), positions + length, positions);
+  // Inductor's `gather` would wrap it.
+  if (node.op == Op::gather && is_traced())
+    positions = positions.masked_fill(positions.lt(0), length);
   const ScalarType type = table.scalar_type();
   const Tensor bits = viewed_as(table, gatherable_as(type)).expand_symint(whole);
   return viewed_as(bits.gather(dim, positions.expand_symint(picked)), type).view_symint(sizes);

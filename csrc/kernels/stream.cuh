@@ -32,8 +32,8 @@ struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>>
 
   struct Fetched : In::Fetched... {};
 
-  SINGE_FN void run() const {
-    const Index first_slot = Index(find_block()) * (kUnroll * kThreads) + thread_index();
+  SINGE_FN void run(u32 block = block_index()) const {
+    const Index first_slot = Index(find_block(block)) * (kUnroll * kThreads) + thread_index();
     Index index[kUnroll];
     bool whole[kUnroll];
     Fetched fetched[kUnroll] = {};
@@ -54,9 +54,9 @@ struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>>
   }
 
  private:
-  SINGE_FN u32 find_block() const {
-    u32 round = block_index() >> chunk_shift;
-    const u32 within = block_index() - (round << chunk_shift);
+  SINGE_FN u32 find_block(u32 block) const {
+    u32 round = block >> chunk_shift;
+    const u32 within = block - (round << chunk_shift);
     const u32 way = ways.take(round), chunk = chunks_per_way.take(round);
     return (((round * ways.divisor + way) * chunks_per_way.divisor + chunk) << chunk_shift) +
            within;

@@ -10,6 +10,7 @@ import torch
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from singe_ops._fuse.deferred_math import with_deferred_math
+from singe_ops._fuse.foreach import foreach_of
 from singe_ops._fuse.modules import fused_module
 from singe_ops._fuse.shortcut import MISSED
 from singe_ops._fuse.symbolic import for_export
@@ -56,4 +57,5 @@ def _fused_function(fn: Callable[..., Any]) -> Callable[..., Any]:
     # Dynamo counts recompilations by code object, so each fused function gets its own.
     code = fused.__code__.replace(co_name=getattr(fn, "__name__", "fused"))
     own = types.FunctionType(code, globals(), closure=fused.__closure__)
+    vars(own)["foreach"] = foreach_of(fused, traces)
     return functools.update_wrapper(own, fn, updated=())

@@ -44,7 +44,9 @@ class DryRun(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "_qualified_op_name", None) or getattr(func, "_name", "")
-        if not name.startswith(("singe::", "_singe::matvec", "_singe::rope_append")):
+        if not name.startswith(
+            ("singe::", "_singe::foreach", "_singe::matvec", "_singe::rope_append")
+        ):
             _refuse_a_write(func, args, kwargs)
             return func(*args, **kwargs)
         tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]

@@ -103,3 +103,11 @@ def test_a_far_storage_offset_alone_keeps_narrow_indices(spread):
     last = spread(rows)[2]
     assert singe_ops.plan("materialize", last).index_bits == 32
     assert_same_bits(singe_ops.materialize(last), rows[2])
+
+
+def test_a_gather_from_far_apart_rows(spread, device):
+    rows, index = random_bytes(1001), torch.tensor([[2], [-2], [0]], dtype=torch.int32)
+    lines = ["%0 = tensor uint8", "%1 = tensor int32", "%2 = index %0 %1 -2", "output %2"]
+    text = "\n".join(["singe-program 2 float32", *lines])
+    (result,) = torch.ops.singe.fused(text, [spread(rows), index.to(device)], [])
+    assert_same_bits(result, rows[index[:, 0]])

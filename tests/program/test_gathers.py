@@ -70,6 +70,16 @@ def test_an_index_out_of_range_fails(operation, bad, length, backend, device):
         torch.ops.singe._gather_backward(out, tensors[1], -2, (length, 16), operation == "index")
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_inductor_does_not_wrap_the_index_of_a_gather():
+    table, index = torch.randn(5, 4), torch.tensor([[3], [0]])
+    text = program([table, index], "%2 = gather %0 %1 -2", "output %2")
+    compiled = torch.compile(lambda *xs: torch.ops.singe.fused(text, xs, [])[0], fullgraph=True)
+    assert_close(compiled(table, index), table[[3, 0]])
+    with pytest.raises(RuntimeError, match="index out of bounds"):
+        compiled(table, -index)
+
+
 @pytest.mark.cuda
 def test_an_index_out_of_range_is_a_device_side_assertion():
     tensors = [torch.ones(1), torch.tensor(0)]

@@ -12,6 +12,7 @@ import singe_ops
 from singe_ops import _native
 from tests.support.nvrtc import needs_nvrtc, new_kernel
 from tests.support.processes import run_python
+from tests.table import gathers
 
 # Builds one kernel for each of some dtypes. With a GPU it also runs them.
 BUILD = """
@@ -139,6 +140,16 @@ FAMILIES = {
         "sample",
         lambda logits: singe_ops.sample(logits, top_k=50),
         meta(4, 128256, dtype=torch.bfloat16),
+    ),
+    "gathered": (
+        "stream",
+        torch.ops.singe.fused,
+        *gathers.weighted(meta(99, 777), meta(999, 1, dtype=torch.int32), meta(777), -2).args,
+    ),
+    "segments": (
+        "stream + segment_sum",
+        torch.ops.singe._gather_backward,
+        *(meta(999, 64), meta(999, 1, dtype=torch.int64), -2, (99, 64), True),
     ),
     "indexed": (
         "stream",

@@ -1,0 +1,1 @@
+"""An optimizer written in plain torch, beside torch's own fused one."""
