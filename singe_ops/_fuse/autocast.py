@@ -26,6 +26,9 @@ _COMPOSITE_COUNTERPARTS = {
     "normalize": "linalg_vector_norm",
     "arcsin": "asin",
     "arccos": "acos",
+    "cross_entropy": "cross_entropy_loss",
+    "gumbel_softmax": "softmax.int",
+    "pairwise_distance": "linalg_vector_norm",
 }
 # Autocast narrows the operands of these.
 _NARROWED = ("prelu",)
@@ -35,6 +38,7 @@ def widened(graph: Graph, name: str, operands: list[Any]) -> list[Any]:
     """The arguments that the function `name` runs on, under the present state of autocast."""
     counterpart = COUNTERPARTS.get(_SPELLINGS.get(name, name))
     if name in COMPOSITES:
+        name = name.removeprefix("singe::")
         counterpart = _COMPOSITE_COUNTERPARTS.get(name, name)
     for device in KEYS:
         if not (

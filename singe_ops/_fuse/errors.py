@@ -16,3 +16,9 @@ def refuse(reason: str, error: type[Exception] = NotImplementedError) -> NoRetur
         frame = frame.f_back
     place = f" (at {frame.f_code.co_filename}:{frame.f_lineno})" if frame else ""
     raise error(f"singe_ops.fuse: {reason}{place}") from None
+
+
+def require(condition: bool, expected: str, error: type[Exception] = RuntimeError) -> None:
+    """For what torch refuses too."""
+    if not condition:
+        refuse(f"expected {expected}", error)

@@ -208,6 +208,14 @@ class Graph:
             return node
         return self.view(node, self.describe("squeeze", *(dim + (node.rank or 0) for dim in dims)))
 
+    def gather(self, operation: str, table: Node, index: Node, dim: int) -> Node:
+        """`torch.take_along_dim`, for a `dim` that counts from the end."""
+        # A program takes an iota as a number, but has to read these two from memory.
+        table, index = (self.apply("detach", x) if x.takes_number else x for x in (table, index))
+        rank, inputs = max(table.rank or 0, index.rank or 0), table.inputs | index.inputs
+        node = Node(operation, (table, index), table.dtype, (dim,), rank=rank, inputs=inputs)
+        return self._add(node)
+
     def order(self, order: float) -> Node:
         """The order of a norm. All that have no kernels of their own share one."""
         if order in (0, 1, 2) or math.isinf(order):

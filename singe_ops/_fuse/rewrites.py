@@ -1,4 +1,4 @@
-"""Moves views out of the middle of a computation, to its inputs or to its output."""
+"""Moves views and gathers out of the middle of a computation, to its inputs or to its output."""
 
 from collections.abc import Container
 
@@ -17,7 +17,7 @@ class Rewrites:
         self._moved_in: dict[Node, Node | None] = {}
 
     def at_inputs(self, node: Node) -> Node | None:
-        """A view of an elementwise value, as that computation on views of its sources."""
+        """A view or a gather of an elementwise value, as that computation on its sources' ones."""
         if node not in self._moved_in:
             self._moved_in[node] = self._move_in(node)
         return self._moved_in[node]
@@ -56,11 +56,14 @@ class Rewrites:
         if value and value.operation == "view":
             value = self.at_inputs(value)
         # A 0-d value promotes in its own way, so a view cannot move to or from one.
-        if not (value and value.is_elementwise and value.rank and node.rank and node.view):
+        if not (value and value.is_elementwise and value.rank and node.rank):
             return None
         replacements = {}
         for source in value.shaped_sources:
-            viewed = self._viewed(source, value, node.view)
+            if node.view:
+                viewed = self._viewed(source, value, node.view)
+            else:
+                viewed = self._gathered(source, value, node)
             if viewed is None:
                 return None
             replacements[source] = viewed
@@ -109,8 +112,19 @@ class Rewrites:
             views = [graph.describe("squeeze", *range(start + count, end))]
         return graph.view(source, *views)
 
+    def _gathered(self, source: Node, whole: Node, gather: Node) -> Node | None:
+        (dim,), shapes = gather.dims, self._shapes
+        if (source.rank or 0) < -dim:
+            return source
+        size = shapes.of(source)[dim]
+        if not are_equal([size], [shapes.of(whole)[dim]]):
+            return source if size == 1 else None
+        if not self._is_at_hand(source):
+            return None
+        return self._graph.gather(gather.operation, source, gather.arguments[1], dim)
+
     def _is_at_hand(self, node: Node) -> bool:
-        """Whether a reshape of it needs no launch."""
+        """Whether a reshape or a gather of it needs no launch."""
         return node.is_in_memory or (node.operation == "view" and self.at_inputs(node) is not None)
 
     def _have_one_shape(self, a: Node, b: Node) -> bool:

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 
 from singe_ops._fuse.conversions import require_fit, require_integer_fit
-from singe_ops._fuse.errors import refuse
+from singe_ops._fuse.errors import refuse, require
 from singe_ops._fuse.factories import FACTORIES
+from singe_ops._fuse.gathers import GATHERS
 from singe_ops._fuse.graph import Graph
 from singe_ops._fuse.joins import cat, stack
 from singe_ops._fuse.nodes import Node
@@ -75,6 +76,7 @@ _SYNONYMS = {
     "neg": "negative",
     "remainder": "modulo",
     "sigmoid": "expit",
+    "sign": "sgn",
     "sub": "subtract",
     "trunc": "fix",
 }
@@ -187,6 +189,15 @@ def _masked_fill(graph: Graph, a: Node, mask: Node, value: Any) -> Node:
         refuse(f"expected a mask of bool or uint8, but got {dtype_name(mask.dtype)}", RuntimeError)
     require_fit(value, a.dtype)
     return graph.apply("masked_fill", a, mask, value)
+
+
+def _round(graph: Graph, a: Node, *, decimals: Any = 0) -> Node:
+    if decimals == 0:
+        return graph.apply("round", a)
+    require(a.dtype.is_floating_point, "a floating-point operand for `round` with decimals")
+    there, back = ("mul", "div") if decimals > 0 else ("div", "mul")
+    scale = 10.0 ** abs(decimals)
+    return graph.apply(back, graph.apply("round", graph.apply(there, a, scale)), scale)
 
 
 def _nan_to_num(
@@ -307,6 +318,7 @@ def _rules() -> dict[str, Rule]:
     rules |= {
         **{name: bind(_type, dtype=dtype) for name, dtype in _DTYPE_METHODS.items()},
         **FACTORIES,
+        **GATHERS,
         "add": bind(_scaled, "add"),
         "sub": bind(_scaled, "sub"),
         "addcmul": bind(_addc, "mul"),
@@ -318,6 +330,7 @@ def _rules() -> dict[str, Rule]:
         "clamp": _clamp,
         "clamp_min": lambda graph, a, min: _clamp(graph, a, min=min),
         "clamp_max": lambda graph, a, max: _clamp(graph, a, max=max),
+        "round": _round,
         "where": _where,
         "pow": _pow,
         "masked_fill": _masked_fill,

@@ -56,7 +56,10 @@ class Shapes:
             return self._of_step(node, node.view.kind, list(self.of(node.arguments[0])))
         if node.reduces:
             return [1 if dim in node.dims else self.of(node.arguments[0])[dim] for dim in dims]
-        shapes = [self.of(source) for source in in_order(node.sources)]
+        sources = node.arguments if node.gathers else in_order(node.sources)
+        shapes = [list(self.of(source)) for source in sources]
+        if node.gathers:
+            shapes[0][node.dims[0]] = 1
         along = ([shape[dim] for shape in shapes if len(shape) >= -dim] for dim in dims)
         return [functools.reduce(_broadcast, sizes) for sizes in along]
 

@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from singe_ops._fuse.arguments import OPTIONS, layout_of, number_type, parameter_type
 from singe_ops._fuse.autocast import widened
-from singe_ops._fuse.composites import COMPOSITES, Composite
-from singe_ops._fuse.errors import is_library, refuse
+from singe_ops._fuse.composites import COMPOSITE_KEYWORDS, COMPOSITES, Composite
+from singe_ops._fuse.errors import is_library, refuse, require
 from singe_ops._fuse.graph import Graph
 from singe_ops._fuse.memory import Memory
 from singe_ops._fuse.nodes import Node
@@ -65,9 +65,10 @@ class Tracer(TorchFunctionMode):
                 "use torch.where"
             )
         args = [self._traced(arg) for arg in args]
-        options = {key: self._traced(arg) for key, arg in (kwargs or {}).items()}
-        if rule_name_of(name) not in COMPOSITES:
-            options = {KEYWORDS.get(key, key): arg for key, arg in options.items()}
+        kwargs = (kwargs or {}) | _withheld(func)
+        options = {key: self._traced(arg) for key, arg in kwargs.items()}
+        keywords = COMPOSITE_KEYWORDS if rule_name_of(name) in COMPOSITES else KEYWORDS
+        options = {keywords.get(key, key): arg for key, arg in options.items()}
         if func is Tensor.where:  # the method has its condition second
             options |= dict(zip(("a", "cond", "b"), args, strict=False))
             args = []
@@ -75,9 +76,9 @@ class Tracer(TorchFunctionMode):
             return self._call(name, QUERIES[name], args, options)
         if name == "__setitem__":
             return self._assign(*args)
-        return (
-            self._view(name, args, options) if name in VIEWS else self._operate(name, args, options)
-        )
+        if name in VIEWS and not (name == "__getitem__" and _tensors_in(args[1])):
+            return self._view(name, args, options)
+        return self._operate(name, args, options)
 
     def _note_grad_mode(self) -> None:
         self._grad_modes.add(torch.is_grad_enabled())
@@ -95,6 +96,17 @@ class Tracer(TorchFunctionMode):
         return self._memory.view(subject, views)
 
     def _assign(self, subject: Value, index: Any, value: Any) -> None:
+        if _tensors_in(index):
+            is_mask = isinstance(index, Value) and index.node.dtype == torch.bool
+            if not is_mask or (isinstance(value, Value) and value.node.rank):
+                refuse("cannot fuse writing through an index tensor, but for one value by a mask")
+            shape = self._graph.shapes.of(index.node)
+            fits = are_equal(shape, self._graph.shapes.of(subject.node)[: len(shape)])
+            require(fits, "a mask with the shape of the first dims", IndexError)
+            ones = [None] * ((subject.node.rank or 0) - len(shape))
+            mask = self._view("__getitem__", [index, (..., *ones)], {})
+            self._operate("masked_fill_", [subject, mask, value], {})
+            return
         part = self._view("__getitem__", [subject, index], {})
         if not isinstance(value, Value):
             self._operate("fill_", [part, value], {})
@@ -141,13 +153,12 @@ class Tracer(TorchFunctionMode):
     ) -> Any:
         """Traces a function that is written in torch, with its halves widened to float32."""
         graph, was_in_composite = self._graph, self._is_in_composite
-        if "self" in options:
-            options["input"] = options.pop("self")
         try:
             bound = inspect.signature(composite.function).bind(*args, **options)
         except TypeError:
             refuse(f"cannot fuse `{name}` with these arguments")
         given = {key: x.node for key, x in bound.arguments.items() if isinstance(x, Value)}
+        given = {key: node for key, node in given.items() if key not in composite.updated}
         nodes = widened(graph, name, list(given.values())) if autocasts else list(given.values())
         dtype = bound.arguments.get("dtype")
         if dtype:
@@ -169,7 +180,11 @@ class Tracer(TorchFunctionMode):
         result = restoring(lambda: setattr(self, "_is_in_composite", was_in_composite), run)
         if result is bound.args[0]:
             return nodes[0]
-        return tuple(map(narrowed, result)) if isinstance(result, tuple) else narrowed(result)
+        return (
+            type(result)(list(map(narrowed, result)))
+            if isinstance(result, tuple)
+            else narrowed(result)
+        )
 
     def _call(
         self,
@@ -297,6 +312,9 @@ def name_of(func: Any) -> str:
     if isinstance(op, torch._ops.OpOverloadPacket):
         if not op._qualified_op_name.startswith(("aten::", "singe::")):
             return op._qualified_op_name
+        # So may an op of singe's: a `permute` that copies, or a norm with other parameters.
+        if op._qualified_op_name.startswith("singe::") and op.__name__ in (*VIEWS, *COMPOSITES):
+            return op._qualified_op_name
     elif inspect.isfunction(func) and not is_library(func.__globals__):
         return f"{func.__module__}.{name}"
     return name.partition(".")[0].removeprefix("special_")
@@ -305,6 +323,18 @@ def name_of(func: Any) -> str:
 def rule_name_of(name: str) -> str:
     """It differs from `name` if the function is in place."""
     return AUGMENTED.get(name, name if name.endswith("__") else name.removesuffix("_"))
+
+
+def _withheld(func: Any) -> dict[str, Any]:
+    """The arguments that a function of torch forgets to hand to a mode."""
+    frame = inspect.currentframe() if func is torch.nn.functional.l1_loss else None
+    while frame and frame.f_code is not func.__code__:
+        frame = frame.f_back
+    return {"weight": frame.f_locals["weight"]} if frame else {}
+
+
+def _tensors_in(index: Any) -> bool:
+    return any(isinstance(x, Value) for x in (index if type(index) is tuple else [index]))
 
 
 def _asks_for_copy(args: list[Any], options: dict[str, Any]) -> bool:

@@ -32,7 +32,7 @@ def integers(given: Sequence[Any], named: dict[str, Any]) -> list[Any]:
 
 def _integer(value: Any) -> Any:
     if isinstance(value, (Node, torch.Tensor, list, tuple)):
-        refuse("cannot fuse indexing by a tensor or a list; index outside, and pass the result")
+        refuse("cannot fuse a tensor or a list as a size, as a slice's bound or as an index here")
     if number_type(value) is not int:
         raise TypeError
     return plain_number(value)

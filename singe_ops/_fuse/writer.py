@@ -99,18 +99,31 @@ class Writer:
             elif arguments is None:
                 self._written[placed] = self._input(*placed)
             else:
-                written = tuple(self._written[one] for one in arguments)
-                is_view = placed[0].view is not None
-                self._written[placed] = written[0] if is_view else self._compute(*placed, written)
+                self._written[placed] = self._combine(*placed, arguments)
         return self._written[root]
 
+    def _combine(self, node: Node, placement: Placement, arguments: list[_Placed]) -> programs.Node:
+        written = tuple(self._written[one] for one in arguments)
+        if not node.view and not node.gathers:
+            return self._compute(node, placement, written)
+        if written:  # of its stand-in
+            return written[0]
+        tensors = [
+            self._write(placed) if self._arguments_of(*placed) is None else self._input(*placed)
+            for placed in _placed_arguments(node, placement)
+        ]
+        return self._compute(node, placement, tuple(tensors))
+
     def _arguments_of(self, node: Node, placement: Placement) -> list[_Placed] | None:
-        """None if it has to be an input."""
+        """What has to be written first. None if it has to be an input."""
         if node.slot is not None or node.is_in_memory or node in self._stored:
             return None
-        if not node.view:
-            return [(x, placement[len(placement) - (x.rank or 0) :]) for x in node.arguments]
+        if not node.view and not node.gathers:
+            return _placed_arguments(node, placement)
         source = node.arguments[0]
+        if node.gathers:
+            moved = None if source in self._stored else self._rewrites.at_inputs(node)
+            return [(moved, placement)] if moved else []
         if source in self._stored:
             return None
         if node.is_view("squeeze", "unsqueeze") and source.rank:
@@ -147,6 +160,10 @@ class Writer:
         self.inputs[written] = node
         self._ranks[written] = rank
         return written
+
+
+def _placed_arguments(node: Node, placement: Placement) -> list[_Placed]:
+    return [(x, placement[len(placement) - (x.rank or 0) :]) for x in node.arguments]
 
 
 def _dense(rank: int) -> Placement:

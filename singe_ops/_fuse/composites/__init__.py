@@ -5,7 +5,20 @@ branch whose gradient torch gives. A branch that is not taken must stay finite, 
 is multiplied by zero.
 """
 
-from singe_ops._fuse.composites import activations, dropout, losses, maths, norms
+from singe_ops._fuse.composites import (  # noqa: F401 (each adds to the table)
+    activations,
+    classification,
+    dropout,
+    losses,
+    maths,
+    movement,
+    norms,
+    singe,
+    statistics,
+)
 from singe_ops._fuse.composites.table import COMPOSITES, Composite
 
-__all__ = ["COMPOSITES", "Composite", "activations", "dropout", "losses", "maths", "norms"]
+# Other spellings of their parameters.
+COMPOSITE_KEYWORDS = {"self": "input", "x": "input", "axis": "dim", "keepdims": "keepdim"}
+
+__all__ = ["COMPOSITE_KEYWORDS", "COMPOSITES", "Composite"]

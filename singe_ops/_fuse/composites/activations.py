@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from singe_ops._fuse.composites.table import composite
-from singe_ops._fuse.errors import refuse
+from singe_ops._fuse.errors import require
 
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -16,8 +16,7 @@ def threshold(input: Tensor, threshold: float, value: float) -> Tensor:
 
 @composite(integers="kept")
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
-    if min_val > max_val:
-        refuse("expected min_val not to be greater than max_val", ValueError)
+    require(min_val <= max_val, "min_val not to be greater than max_val", ValueError)
     return input.masked_fill(input <= min_val, min_val).masked_fill(input >= max_val, max_val)
 
 
@@ -33,6 +32,9 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01) -> Tensor:
 
 @composite()
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    channels = input.shape[1] if input.ndim > 1 else 1
+    fits = weight.ndim <= 1 and (weight.numel() == 1 or weight.numel() == channels)
+    require(fits, "one slope, or one for each channel")
     slopes = weight.reshape([-1, *[1] * (input.ndim - 2)] if input.ndim > 1 else [])
     return torch.where(input > 0, input, input * slopes)
 
@@ -85,8 +87,7 @@ def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
 
 @composite()
 def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
-    if lambd < 0:
-        refuse("expected lambd not to be negative", RuntimeError)
+    require(lambd >= 0, "lambd not to be negative")
     return (input - input.sign() * lambd).masked_fill(input.abs() <= lambd, 0)
 
 
@@ -102,7 +103,6 @@ def softsign(input: Tensor) -> Tensor:
 
 @composite()
 def glu(input: Tensor, dim: int = -1) -> Tensor:
-    if input.shape[dim] % 2:
-        refuse("expected an even size for the dim of `glu`", RuntimeError)
+    require(input.ndim > 0 and input.shape[dim] % 2 == 0, "an even size for the dim of `glu`")
     value, gate = input.chunk(2, dim)
     return value * gate.sigmoid()

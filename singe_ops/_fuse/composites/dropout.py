@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from singe_ops._fuse.composites.activations import SELU_ALPHA, SELU_SCALE, leaky_relu
+from singe_ops._fuse.composites.movement import positions
 from singe_ops._fuse.composites.norms import softmax
 from singe_ops._fuse.composites.table import composite
-from singe_ops._fuse.errors import refuse
+from singe_ops._fuse.errors import require
 
 
 def _drops(p: float, training: bool) -> bool:
-    if p < 0 or p > 1:
-        refuse(f"expected a probability from 0 to 1, but got {p}", ValueError)
+    require(0 <= p <= 1, "a probability from 0 to 1", ValueError)
     return training and p > 0
 
 
@@ -47,8 +47,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, *, train: bool
 
 @composite()
 def dropout1d(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
-    if input.ndim not in (2, 3):
-        refuse(f"expected 2 or 3 dims for dropout1d, but got {input.ndim}", RuntimeError)
+    require(input.ndim in (2, 3), "2 or 3 dims for dropout1d")
     return _dropped(input, p, training, input.ndim - 1)
 
 
@@ -76,8 +75,7 @@ def feature_alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False)
 def rrelu(
     input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False
 ) -> Tensor:
-    if lower > upper:
-        refuse("expected lower not to be greater than upper", RuntimeError)
+    require(lower <= upper, "lower not to be greater than upper")
     place: Any = torch.rand_like(input) if training else 0.5
     return leaky_relu(input, lower + (upper - lower) * place)
 
@@ -90,6 +88,4 @@ def gumbel_softmax(
     soft = softmax((logits - (-positive.log()).log()) / tau, dim)
     if not hard:
         return soft
-    classes = torch.arange(soft.shape[dim], device=soft.device)
-    classes = classes.view(-1, *[1] * (soft.ndim - 1 - dim % soft.ndim))
-    return (classes == soft.max(dim, keepdim=True).indices) + (soft - soft.detach())
+    return (positions(soft, dim) == soft.max(dim, keepdim=True).indices) + (soft - soft.detach())

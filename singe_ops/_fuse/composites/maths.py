@@ -6,6 +6,10 @@ import torch
 from torch import Tensor
 
 from singe_ops._fuse.composites.table import composite
+from singe_ops._fuse.errors import require
+
+# Beside its square, 1 is lost in any precision.
+_LARGE = 1e9
 
 
 @composite(integers="floated")
@@ -104,3 +108,59 @@ def fmax(input: Tensor, other: Tensor) -> Tensor:
 @composite(integers="kept")
 def fmin(input: Tensor, other: Tensor) -> Tensor:
     return torch.where((input <= other) | other.isnan(), input, other)
+
+
+@composite("arcsinh", integers="floated")
+def asinh(input: Tensor) -> Tensor:
+    sign = torch.where(input < 0, -1, 1)
+    size = input * sign
+    excess = size * (size / (1 + torch.hypot(size, torch.ones_like(size))))
+    return sign * torch.where(size > _LARGE, _log_of_twice(size), (size + excess).log1p())
+
+
+@composite("arccosh", integers="floated")
+def acosh(input: Tensor) -> Tensor:
+    near = input.clamp_max(_LARGE)
+    result = (near - 1 + (near - 1).sqrt() * (near + 1).sqrt()).log1p()
+    return torch.where(input > _LARGE, _log_of_twice(input), result)
+
+
+def _log_of_twice(x: Tensor) -> Tensor:
+    return x.clamp_min(1).log() + math.log(2)
+
+
+@composite(integers="floated")
+def sinc(input: Tensor) -> Tensor:
+    angle = input.masked_fill(input == 0, 1) * math.pi
+    return torch.where(input == 0, 1 - (input * math.pi).square() / 6, angle.sin() / angle)
+
+
+@composite()
+def logaddexp2(input: Tensor, other: Tensor) -> Tensor:
+    return torch.logaddexp(input * math.log(2), other * math.log(2)) / math.log(2)
+
+
+@composite(integers="floated")
+def ldexp(input: Tensor, other: Tensor) -> Tensor:
+    return input * exp2(other.to(input.dtype))
+
+
+@composite(integers="floated")
+def entr(input: Tensor) -> Tensor:
+    return (-torch.xlogy(input, input)).masked_fill(input < 0, -math.inf)
+
+
+@composite(integers="kept")
+def heaviside(input: Tensor, values: Tensor) -> Tensor:
+    return torch.where(input == 0, values, input > 0)
+
+
+@composite(integers="kept")
+def isclose(
+    input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Tensor:
+    require(rtol >= 0 and atol >= 0, "tolerances that are not negative")
+    a, b = (x if x.is_floating_point() else x.double() for x in (input, other))
+    distance = (a - b).abs()
+    is_close = (input == other) | (distance.isfinite() & (distance <= atol + (rtol * b).abs()))
+    return is_close | (a.isnan() & b.isnan()) if equal_nan else is_close
