@@ -5,9 +5,8 @@ from typing import Any
 import torch
 
 from singe_ops._fuse.composites import COMPOSITES
-from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.graph import Graph
-from singe_ops._fuse.host import is_same
+from singe_ops._fuse.host import is_same, unary
 from singe_ops._fuse.nodes import Node
 from singe_ops._ops.counterparts import COUNTERPARTS, IN_THE_WIDEST, KEYS, has_rule, is_narrow
 
@@ -34,7 +33,7 @@ _COMPOSITE_COUNTERPARTS = {
 _NARROWED = ("prelu",)
 
 
-def widened(graph: Graph, name: str, operands: list[Any]) -> list[Any]:
+def autocast_operands(graph: Graph, name: str, operands: list[Any]) -> list[Any]:
     """The arguments that the function `name` runs on, under the present state of autocast."""
     counterpart = COUNTERPARTS.get(_SPELLINGS.get(name, name))
     if name in COMPOSITES:
@@ -46,8 +45,9 @@ def widened(graph: Graph, name: str, operands: list[Any]) -> list[Any]:
         ):
             continue
         nodes = [x for x in operands if isinstance(x, Node)]
-        if name in _NARROWED and _lies_on(graph, nodes[0], device):
-            refuse(f"cannot fuse `{name}` under autocast; call it outside the fused function")
+        if name in _NARROWED:
+            operands = [_narrowed(graph, x, device) for x in nodes]
+            continue
         narrow = [x for x in nodes if is_narrow(x.dtype) and _lies_on(graph, x, device)]
         if counterpart not in IN_THE_WIDEST or (
             narrow and any(x.dtype == torch.float32 and _lies_on(graph, x, device) for x in nodes)
@@ -55,6 +55,14 @@ def widened(graph: Graph, name: str, operands: list[Any]) -> list[Any]:
             casts = {id(x): graph.cast(x, torch.float32) for x in narrow}
             operands = [casts.get(id(x), x) for x in operands]
     return operands
+
+
+def _narrowed(graph: Graph, node: Node, device: str) -> Node:
+    if node.dtype == torch.float64 or not _lies_on(graph, node, device):
+        return node
+    host = graph.host
+    dtype = host.apply(unary, host.constant(device), torch.get_autocast_dtype)
+    return graph.cast(node, host.pin(dtype, is_same))
 
 
 def _has_rule(counterpart: str, device: str) -> bool:

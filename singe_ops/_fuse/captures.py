@@ -11,6 +11,7 @@ import enum
 import functools
 import importlib.util
 import inspect
+import logging
 import operator
 import sys
 import types
@@ -36,15 +37,18 @@ _PURE_MODULES = (
     "operator",
     "_operator",
     "_collections",
+    "warnings",  # like `print` and loggers, it runs only while tracing
+    "_warnings",
 )
 _PURE_PACKAGES = ("torch", "singe_ops")
-_VALUES = (*OPTIONS, bytes, range, slice, torch.finfo, torch.iinfo, torch.memory_format)
+_VALUES = (*OPTIONS, bytes, range, slice, types.EllipsisType, torch.finfo, torch.iinfo, torch.memory_format)
 _CONTAINERS = (tuple, list, *DICTS, collections.defaultdict)
 # With these, code can set an attribute whose name it does not hold.
 _SETTERS = ("setattr", "delattr", "vars", "__dict__", "__setattr__")
 _FIXED = (
     enum.Enum,
     enum.EnumMeta,
+    logging.Logger,
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
     torch._ops.OpOverload,

@@ -38,6 +38,8 @@ def _shape(sizes: Sequence[Any], size: Any) -> list[Any]:
 
 def _filled(graph: Graph, shape: Sequence[Any], value: Any, like: Node, dtype: torch.dtype) -> Node:
     require_fit(value, dtype)
+    if not shape:  # it has to know its device
+        return graph.view(_filled(graph, [1], value, like, dtype), graph.describe("squeeze", 0))
     result = graph.cast(value, dtype)
     for dim, size in enumerate(shape, -len(shape)):
         result = graph.apply("expand", result, graph.iota(size, dim, like))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from singe_ops._fuse.errors import refuse
+from singe_ops._fuse.errors import require
 from singe_ops._fuse.graph import Graph
 from singe_ops._fuse.nodes import Node
 from singe_ops._fuse.shapes import are_equal, wrapped
@@ -18,8 +18,7 @@ _MOST_CHOSEN = 4
 def stack(graph: Graph, tensors: Sequence[Node], dim: Any = 0) -> Node:
     parts = _promoted(graph, tensors)
     dim = wrapped(dim, (parts[0].rank or 0) + 1)
-    if not _have_one_shape(graph, parts):
-        refuse("expected the tensors of a stack to have one shape", RuntimeError)
+    require(_have_one_shape(graph, parts), "the tensors of a stack to have one shape")
     parts = [graph.view(part, graph.describe("unsqueeze", dim)) for part in parts]
     if len(parts) > _MOST_CHOSEN:
         return graph.step(graph.describe("concat", dim), parts)
@@ -32,17 +31,19 @@ def stack(graph: Graph, tensors: Sequence[Node], dim: Any = 0) -> Node:
 
 def cat(graph: Graph, tensors: Sequence[Node], dim: Any = 0) -> Node:
     parts = _promoted(graph, tensors)
-    if not parts[0].rank or any(part.rank != parts[0].rank for part in parts):
-        refuse("cannot fuse `cat` of tensors that differ in their number of dims, or have none")
-    dim = wrapped(dim, parts[0].rank)
+    rank = max(part.rank or 0 for part in parts)
+    # Torch passes over an empty vector.
+    parts = [x for x in parts if x.rank == rank or not are_equal(graph.shapes.of(x), [0])]
+    fits = rank > 0 and all(part.rank == rank for part in parts)
+    require(fits, "the tensors of a `cat` to have as many dims each, and at least one")
+    dim = wrapped(dim, rank)
     if len(parts) <= _MOST_CHOSEN and _have_one_shape(graph, parts):
         return graph.view(stack(graph, parts, dim), graph.describe("flatten", dim, dim + 1))
     return graph.step(graph.describe("concat", dim), parts)
 
 
 def _promoted(graph: Graph, tensors: Sequence[Node]) -> list[Node]:
-    if not tensors:
-        refuse("expected at least one tensor to join", RuntimeError)
+    require(bool(tensors), "at least one tensor to join")
     dtype = functools.reduce(torch.promote_types, (part.dtype for part in tensors))
     return [part if part.dtype == dtype else graph.cast(part, dtype) for part in tensors]
 

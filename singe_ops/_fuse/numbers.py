@@ -6,6 +6,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from singe_ops._fuse.arguments import number_type, plain_number
 from singe_ops._fuse.host import Host, unary
 
@@ -16,6 +18,9 @@ class Number:
     Where Python needs the value itself, for a branch or a loop, the trace comes to assume it.
     """
 
+    def __new__(cls, host: Host, slot: int) -> "Number":
+        return object.__new__(_Integer if type(host.values[slot]) is int else _Scalar)
+
     def __init__(self, host: Host, slot: int) -> None:
         self.host = host
         self.slot = slot
@@ -24,11 +29,6 @@ class Number:
     def __class__(self) -> type:
         """So that `isinstance(lr, float)` answers as it does without tracing."""
         return type(self.host.values[self.slot])
-
-    @classmethod
-    def __torch_function__(cls, *_: object, **__: object) -> Any:
-        """Makes torch's argument parser accept a Number. The tracer's mode takes the call."""
-        return NotImplemented
 
     def map(self, function: Callable[[Any], Any]) -> "Number":
         return Number(self.host, self.host.apply(unary, self.slot, function))
@@ -64,6 +64,17 @@ class Number:
 
     def __format__(self, spec: str) -> str:
         return format(self.pin(), spec)
+
+
+# Each makes torch's argument parser accept a Number, and the tracer's mode then takes the call.
+class _Scalar(Number):
+    @classmethod
+    def __torch_function__(cls, *_: object, **__: object) -> Any:
+        return NotImplemented
+
+
+class _Integer(Number, torch.SymInt):  # type: ignore[misc]
+    """The parser would take a `_Scalar` for the whole list of sizes in `x.expand(n, -1)`."""
 
 
 def pinned(value: Any) -> Any:

@@ -17,7 +17,7 @@ from singe_ops._fuse.numbers import pinned
 
 
 def _size(graph: Graph, a: Node, dim: Any = None) -> Any:
-    return graph.shapes.of(a) if dim is None else graph.shapes.of(a)[pinned(dim)]
+    return torch.Size(graph.shapes.of(a)) if dim is None else graph.shapes.of(a)[pinned(dim)]
 
 
 def device_of(graph: Graph, a: Node) -> torch.device:

@@ -187,6 +187,7 @@ def _clamp(graph: Graph, a: Node, min: Any = None, max: Any = None) -> Node:
 def _masked_fill(graph: Graph, a: Node, mask: Node, value: Any) -> Node:
     if mask.dtype not in (torch.bool, torch.uint8):
         refuse(f"expected a mask of bool or uint8, but got {dtype_name(mask.dtype)}", RuntimeError)
+    require(not (isinstance(value, Node) and value.rank), "a number or a 0-d tensor as the value")
     require_fit(value, a.dtype)
     return graph.apply("masked_fill", a, mask, value)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from singe_ops._fuse.arguments import OPTIONS, layout_of, number_type, parameter_type
-from singe_ops._fuse.autocast import widened
+from singe_ops._fuse.autocast import autocast_operands
 from singe_ops._fuse.composites import COMPOSITE_KEYWORDS, COMPOSITES, Composite
 from singe_ops._fuse.errors import is_library, refuse, require
 from singe_ops._fuse.graph import Graph
@@ -159,7 +159,7 @@ class Tracer(TorchFunctionMode):
             refuse(f"cannot fuse `{name}` with these arguments")
         given = {key: x.node for key, x in bound.arguments.items() if isinstance(x, Value)}
         given = {key: node for key, node in given.items() if key not in composite.updated}
-        nodes = widened(graph, name, list(given.values())) if autocasts else list(given.values())
+        nodes = autocast_operands(graph, name, list(given.values())) if autocasts else list(given.values())
         dtype = bound.arguments.get("dtype")
         if dtype:
             nodes[0] = graph.cast(next(iter(given.values())), dtype)
@@ -196,7 +196,7 @@ class Tracer(TorchFunctionMode):
     ) -> Any:
         nodes = [_node_of(value) for value in (*args, *options.values())]
         if autocasts:
-            nodes = widened(self._graph, name, nodes)
+            nodes = autocast_operands(self._graph, name, nodes)
         keywords = dict(zip(options, nodes[len(args) :], strict=True))
         try:
             return rule(self._graph, *nodes[: len(args)], **keywords)

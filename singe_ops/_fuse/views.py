@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from singe_ops._fuse.arguments import number_type, plain_number
-from singe_ops._fuse.errors import refuse
+from singe_ops._fuse.errors import refuse, require
 from singe_ops._fuse.graph import Graph
 from singe_ops._fuse.nodes import Node, View
+from singe_ops._fuse.numbers import Number
 from singe_ops._fuse.shapes import wrapped
 
 Views = list[View]
@@ -35,7 +36,7 @@ def _integer(value: Any) -> Any:
         refuse("cannot fuse a tensor or a list as a size, as a slice's bound or as an index here")
     if number_type(value) is not int:
         raise TypeError
-    return plain_number(value)
+    return value if isinstance(value, Number) else plain_number(value)
 
 
 def _index(graph: Graph, a: Node, index: Any) -> Views:
@@ -104,6 +105,7 @@ def _t(graph: Graph, a: Node) -> Views:
 
 def _movedim(graph: Graph, a: Node, source: Any, destination: Any) -> Views:
     old, new = ([wrapped(d, _rank(a)) for d in integers([x], {})] for x in (source, destination))
+    require(len(set(new)) == len(new) == len(old), "a destination of its own for each dim")
     order = [dim for dim in range(_rank(a)) if dim not in old]
     for position, dim in sorted(zip(new, old, strict=True)):
         order.insert(position, dim)

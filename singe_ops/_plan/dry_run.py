@@ -48,6 +48,8 @@ class DryRun(TorchFunctionMode):
             ("singe::", "_singe::foreach", "_singe::matvec", "_singe::rope_append")
         ):
             _refuse_a_write(func, args, kwargs)
+            if func is torch.randint:  # a fused function's seed, which would advance the generator
+                kwargs = kwargs | {"device": "meta"}
             return func(*args, **kwargs)
         tensors = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         copies = _meta_copies_of(tensors, name.partition(".")[0])

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from singe_ops import fuse
+from tests.support.outcomes import assert_like_unfused, outcome
 from tests.support.random_functions import random_function
 
 # Each is bounded or grows slowly, so that a long chain stays well conditioned.
@@ -115,28 +116,16 @@ def test_promotion(backend, device):
     run_examples(backend, test)
 
 
-def outcome(function, leaves, requires_grad):
-    """The results, what becomes of the arguments, and the gradients of all those."""
-    leaves = [leaf.clone().requires_grad_(requires_grad) for leaf in leaves]
-    args = [scattered(leaf).clone() for leaf in leaves]
-    results = [*function(*args), *args]
-    weights = (torch.arange(y.numel(), device=y.device).view(y.shape).cos() for y in results)
-    total = sum((y * weight).sum() for y, weight in zip(results, weights, strict=True))
-    return results, torch.autograd.grad(total, leaves) if requires_grad else ()
-
-
 def check_random_function(seed, updates, device):
     function, shapes = random_function(seed, updates)
-    fused = fuse(function)
-    leaves = [torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes]
-    for requires_grad in (False, False, True):  # the second call takes the shortcut
-        try:
-            expected = outcome(function, leaves, requires_grad)
-        except RuntimeError as error:
-            assert updates and "modified" in str(error)  # torch had saved what was then updated
-            return
-        actual = outcome(fused, leaves, requires_grad)
-        assert_close(actual, expected, msg=lambda text: f"seed {seed}: {text}")
+    args = [scattered(torch.randn(shape, dtype=torch.float64, device=device)) for shape in shapes]
+    try:
+        assert_like_unfused(function, *args, msg=lambda text: f"seed {seed}: {text}")
+    except RuntimeError as error:
+        # Torch's own backward pass may need a tensor that was then updated.
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            outcome(function, *(x.requires_grad_() for x in args))
+        assert updates and "modified by an inplace" in str(error)
 
 
 @pytest.mark.parametrize("updates", [False, True])

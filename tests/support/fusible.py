@@ -20,6 +20,11 @@ def chain(a, b, c):
     return torch.where(a > 0, a * b + c, (a - c) ** 2).clamp(-3, 3)
 
 
+def rope(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
 def adam_(param, grad, m, v, *, lr, betas, step, eps=1e-8):
     beta1, beta2 = betas
     m.lerp_(grad, 1 - beta1)

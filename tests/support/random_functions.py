@@ -1,4 +1,4 @@
-"""Functions that a seed draws, of views, joins, reductions and updates among tensors.
+"""Functions that a seed draws, of views, joins, gathers, reductions and updates among tensors.
 
 A step makes its choices from the shapes that it meets, so that most steps are valid.
 """
@@ -21,6 +21,10 @@ def _index(draw, x):
     choices = [0, -1, slice(None), slice(1, None), slice(None, 2), slice(None, None, 2), None]
     items = [draw.choice(choices) for _ in range(draw.randint(1, x.ndim))]
     return (..., *items) if draw.random() < 0.5 else tuple(items)
+
+
+def _indices(x, count):
+    return (x.detach().sin() * 7.3 + 9.1).long() % count
 
 
 def _halved(draw, x):
@@ -71,6 +75,10 @@ UNARY = [
     lambda draw, x: x.logsumexp(_dim(draw, x)),
     lambda draw, x: x.max(_dim(draw, x)).values,
     lambda draw, x: x.var(_dims(draw, x), correction=0),
+    lambda draw, x: x.flip(_dim(draw, x)),
+    lambda draw, x: x.tril(),
+    lambda draw, x: x.repeat_interleave(2, _dim(draw, x)),
+    lambda draw, x: x.gather(dim := _dim(draw, x), _indices(x, x.shape[dim])),
     lambda draw, x: x.softmax(_dim(draw, x)),
     lambda draw, x: F.rms_norm(x, x.shape[-1:], eps=0.1),
 ]
@@ -80,6 +88,9 @@ BINARY = [
     lambda draw, x, y: torch.where(x > 0.1, x.cos(), y),
     lambda draw, x, y: x * y.mean(),
     lambda draw, x, y: x.reshape(y.shape) - y,
+    lambda draw, x, y: x[_indices(y, len(x))],
+    lambda draw, x, y: x[..., _indices(y, x.shape[-1]) - 1],
+    lambda draw, x, y: x[_indices(y, len(x)), ..., _indices(y, x.shape[-1])],
     lambda draw, x, y: torch.cat((x, y), _dim(draw, x)),
     lambda draw, x, y: torch.stack((x, y), _dim(draw, x)),
 ]

@@ -25,7 +25,9 @@ def _define_spread(name: str, finish: Callable[[Tensor, Tensor], Any]) -> None:
         if correction is None:
             correction = 1 if unbiased is None else int(unbiased)
         dims = [dim] if isinstance(dim, int) else dim or range(input.ndim)
-        squares = (input - input.mean(dim, keepdim=True)).square().sum(dim, keepdim=keepdim)
+        # The second mean takes out the first one's rounding error, which an offset makes large.
+        rough = input - input.mean(dim, keepdim=True).detach()
+        squares = (rough - rough.mean(dim, keepdim=True)).square().sum(dim, keepdim=keepdim)
         count = math.prod(input.shape[one] for one in dims) if input.ndim else 1
         freedom = count - correction if count > correction else 0
         return finish(squares / freedom, input.mean(dim, keepdim=keepdim))

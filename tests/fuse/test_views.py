@@ -1,0 +1,164 @@
+"""Views, joins and new tensors: their values, what they share, and how many launches they take."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from singe_ops import fuse, plan
+from tests.support.fusible import counting_traces, rope
+from tests.support.outcomes import assert_like_unfused
+
+
+def gated(x):
+    value, gate = x.chunk(2, -1)
+    return value * F.silu(gate)
+
+
+def interleaved_rope(x, cos, sin):
+    even, odd = x[..., ::2], x[..., 1::2]
+    return x * cos + torch.stack((-odd, even), -1).flatten(-2) * sin
+
+
+def grouped_norm(x, weight):
+    groups = x.view(*x.shape[:-1], 2, -1)
+    normed = groups * groups.square().mean(-1, keepdim=True).rsqrt()
+    return normed.view(x.shape) * weight
+
+
+def causal_softmax(scores):
+    positions = torch.arange(scores.shape[-1], device=scores.device)
+    return scores.masked_fill(positions > positions[:, None], -torch.inf).softmax(-1)
+
+
+def repeated_heads(x):
+    batch, heads, length, width = x.shape
+    return x[:, :, None].expand(batch, heads, 2, length, width).sin().reshape(batch, -1, length, width)
+
+
+ONE_LAUNCH = {
+    "gated": (gated, [(6, 32)]),
+    "rope": (rope, [(2, 3, 5, 16), (5, 16), (5, 16)]),
+    "interleaved_rope": (interleaved_rope, [(2, 5, 16), (5, 16), (5, 16)]),
+    "grouped_norm": (grouped_norm, [(3, 5, 32), (32,)]),
+    "causal_softmax": (causal_softmax, [(2, 16, 16)]),
+    "repeated_heads": (repeated_heads, [(2, 3, 4, 8)]),
+    "transposed_sum": (lambda x, y: (x * 2).T + y, [(8, 16), (16, 8)]),
+    "modulated": (lambda x, s: F.layer_norm(x, (16,)) * (1 + s[:, None]), [(2, 3, 16), (2, 16)]),
+    "centred": (lambda x: x - x.mean(-1).view(-1, 1), [(4, 16)]),
+    "new": (lambda x: torch.ones(x.shape[0], 1, device=x.device) + x.new_full((3,), 2), [(4, 3)]),
+}
+
+
+@pytest.mark.parametrize("name", ONE_LAUNCH)
+def test_one_launch(name, device):
+    function, shapes = ONE_LAUNCH[name]
+    args = [torch.randn(shape, device=device) for shape in shapes]
+    assert_like_unfused(function, *args, rtol=1e-4, atol=1e-4)
+    assert len(plan(fuse(function), *args).launches) == 1
+
+
+def test_new_sizes_need_no_new_trace():
+    fused = fuse(lambda x, weight: rope(grouped_norm(x, weight), weight, weight)[1:])
+    with counting_traces() as traces:
+        for shape in [(3, 5, 8), (7, 2, 12), (2, 9, 64)] * 2:
+            x, weight = torch.randn(shape), torch.randn(shape[-1])
+            assert_close(fused(x, weight), fused.__wrapped__(x, weight))
+    assert traces.call_count == 1
+
+
+def test_sizes_that_stop_being_equal():
+    fused = fuse(lambda a, b: torch.cat((a.sin(), b), -1) * 2)
+    for widths in [(4, 4), (4, 4), (4, 1), (3, 5), (6, 6)]:
+        a, b = (torch.randn(2, width) for width in widths)
+        assert_close(fused(a, b), torch.cat((a.sin(), b), -1) * 2)
+
+
+def test_parts_that_cover_a_tensor_join_their_gradients_once():
+    x = torch.randn(4, 8, requires_grad=True)
+    for function in (gated, lambda x: x[:, :4] * x[:, 4:]):
+        parts = {type(node).__name__ for node, _ in fuse(function)(x).grad_fn.next_functions}
+        assert parts == {"SplitWithSizesBackward0"}
+
+
+def test_a_returned_view_shares_memory():
+    def views(x):
+        y = x * 2
+        return x[0], y, y.T
+
+    x = torch.ones(2, 3)
+    row, y, transposed = fuse(views)(x)
+    row.add_(1), y.zero_()
+    assert x[0].tolist() == [2] * 3 and not transposed.any()
+
+
+def append(cache, x):
+    cache[:, 2:4] = x.sin()
+    return x * 2
+
+
+def rotate(x):
+    x[0], x[1] = x[1] * 2, x[0].clone()
+
+
+def through_a_reshape(x):
+    y = (x * 2).reshape(-1)
+    y += 1
+    return y
+
+
+def masked(x):
+    x[x < 0] = 0
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (append, [(3, 6), (3, 2)]),
+        (rotate, [(2, 8)]),
+        (through_a_reshape, [(2, 8)]),
+        (masked, [(2, 8)]),
+        (lambda x: x.view(-1)[::3].add_(1), [(2, 8)]),
+        (lambda x: x.add_(x.T * 2), [(4, 4)]),
+        (lambda mean, x: mean.lerp_(x.mean(0), 0.1), [(8,), (4, 8)]),
+    ],
+)
+def test_an_update_through_a_view_changes_the_argument(function, shapes, device):
+    assert_like_unfused(function, *(torch.randn(shape, device=device) for shape in shapes))
+
+
+def test_an_update_of_a_slice_is_one_launch():
+    fused = fuse(lambda cache, x: cache[:, 2:4].copy_(-x))
+    assert len(plan(fused, torch.ones(3, 6), torch.ones(3, 2)).launches) == 1
+
+
+def test_a_parameter_is_updated_through_its_data():
+    parameter = torch.nn.Parameter(torch.ones(3))
+    fuse(lambda p, g: p.data.sub_(g, alpha=0.5))(parameter, torch.ones(3))
+    assert parameter.tolist() == [0.5] * 3 and parameter.grad_fn is None
+
+
+def test_what_a_reshape_may_have_copied_is_not_guessed():
+    def ambiguous(x):
+        y = x * 2
+        y.reshape(-1).add_(1)
+        return y
+
+    with pytest.raises(NotImplementedError, match="may give a copy"):
+        fuse(ambiguous)(torch.ones(2, 3))
+
+
+@pytest.mark.parametrize(
+    "bounds", [(5,), (2, 9, 3), (7, -2, -2), (0, 1, 0.3), (2.5,), (0,), (3, 3)], ids=str
+)
+def test_arange(bounds):
+    function = fuse(lambda x, *bounds: torch.arange(*bounds, device=x.device))
+    assert_close(function(torch.ones(1), *bounds), torch.arange(*bounds), rtol=0, atol=0)
+
+
+def test_a_new_tensor_lies_on_its_device(device):
+    def function(x, scale):
+        return torch.arange(3, device=x.device) * scale, x.new_ones(())
+
+    args = torch.ones(1, device=device), torch.tensor(2.0)
+    assert_close(fuse(function)(*args), function(*args))
