@@ -24,7 +24,10 @@ class BackwardResult(Result):
 
 def run_once(workload: str, contender: str) -> None:
     """A job for `inductor.warm_cache`."""
-    case = WORKLOADS[workload].case
+    run_case(WORKLOADS[workload].case, contender)
+
+
+def run_case(case: Case, contender: str) -> None:
     run_forward(case, _function(contender, case), case.random_args()).run()
 
 

@@ -10,12 +10,12 @@ from benchmarks.harness.case import Args, Case, Function, distinct_bytes, map_te
 
 # How many leading arguments take gradients, where not all floating ones do. No model trains rope's
 # tables.
-_TRAINED_ARGUMENTS = {ops.ROPE: 2}
+_TRAINED_ARGUMENTS = {ops.ROPE: 2, ops.ROPE_BY_HALVES: 1}
 
 # The gradients of these do not depend on the values of the trained arguments.
 _LINEAR = {
     *(ops.CONCAT, ops.REPEAT_KV, ops.PERMUTE, ops.SLICE),
-    *(ops.ADD, ops.SUM, ops.WHERE, ops.MASKED_FILL, ops.ROPE),
+    *(ops.ADD, ops.SUM, ops.WHERE, ops.MASKED_FILL, ops.ROPE, ops.ROPE_BY_HALVES),
 }
 
 # From the incoming gradients and the arguments to tensors as large as what must be read, for the

@@ -78,8 +78,12 @@ def tolerance(dtype: torch.dtype, accuracy: Accuracy) -> float:
     return torch.finfo(dtype).eps + _noise(dtype, accuracy)
 
 
+def _accumulator(dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if dtype.itemsize < 4 else dtype
+
+
 def _noise(dtype: torch.dtype, accuracy: Accuracy) -> float:
-    noise = _ACCUMULATION_ERROR * torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+    noise = _ACCUMULATION_ERROR * torch.finfo(_accumulator(dtype)).eps
     if accuracy is Accuracy.ROUNDED_EACH_STEP:
         noise += _INTERMEDIATE_ERROR * torch.finfo(dtype).eps
     return noise
@@ -99,7 +103,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 def _is_close(result: Tensor, reference: Tensor, accuracy: Accuracy) -> Tensor:
     stored = torch.finfo(result.dtype)
-    accumulator = torch.promote_types(result.dtype, torch.float32)
+    accumulator = _accumulator(result.dtype)
     # Rounded as the result is, so that both overflow at the same point.
     rounded = reference.to(result.dtype).to(accumulator)
     # Where terms cancel, the error follows their size and not the result's.

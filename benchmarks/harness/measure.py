@@ -56,7 +56,7 @@ def measure(
             result.device_us[contender] = timing.device_time(function, sets, budget_us)
         if host:
             calls = {key: functools.partial(call, *sets[0]) for key, call in contenders.items()}
-            result.host_us = timing.host_times({**calls, HOST_BASELINE: _small_add()})
+            result.host_us = timing.host_times({**calls, HOST_BASELINE: small_add()})
 
         launches = singe_ops.plan(case.op.singe, *sets[0]).launches
         result.launches = [
@@ -70,6 +70,6 @@ def measure(
     return result
 
 
-def _small_add() -> Callable[[], object]:
+def small_add() -> Callable[[], object]:
     row = meta(torch.bfloat16, 1, 4096)
     return functools.partial(torch.add, *ops.ADD.on(row, row).random_args())

@@ -33,6 +33,11 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tenso
     return rotate(q), rotate(k)
 
 
+def _rope_by_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat((-second, first), -1) * sin
+
+
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
     return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
@@ -103,6 +108,7 @@ VECTOR_NORM = Op("vector_norm", torch.linalg.vector_norm)
 
 # These expressions are those of transformers.
 ROPE = Op("rope", _rope, _STEPWISE)
+ROPE_BY_HALVES = Op("rope_by_halves", _rope_by_halves, _STEPWISE, fused=True)
 RMS_NORM = Op("rms_norm", _rms_norm, _STEPWISE)
 ADD_RMS_NORM = Op("add_rms_norm", _add_rms_norm, _STEPWISE)
 MASKED_SOFTMAX = Op("masked_softmax", _masked_softmax, _STEPWISE)

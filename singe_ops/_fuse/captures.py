@@ -41,7 +41,16 @@ _PURE_MODULES = (
     "_warnings",
 )
 _PURE_PACKAGES = ("torch", "singe_ops")
-_VALUES = (*OPTIONS, bytes, range, slice, types.EllipsisType, torch.finfo, torch.iinfo, torch.memory_format)
+_VALUES = (
+    *OPTIONS,
+    bytes,
+    range,
+    slice,
+    types.EllipsisType,
+    torch.finfo,
+    torch.iinfo,
+    torch.memory_format,
+)
 _CONTAINERS = (tuple, list, *DICTS, collections.defaultdict)
 # With these, code can set an attribute whose name it does not hold.
 _SETTERS = ("setattr", "delattr", "vars", "__dict__", "__setattr__")

@@ -73,7 +73,7 @@ class _Scalar(Number):
         return NotImplemented
 
 
-class _Integer(Number, torch.SymInt):  # type: ignore[misc]
+class _Integer(Number, torch.SymInt):
     """The parser would take a `_Scalar` for the whole list of sizes in `x.expand(n, -1)`."""
 
 

@@ -159,7 +159,11 @@ class Tracer(TorchFunctionMode):
             refuse(f"cannot fuse `{name}` with these arguments")
         given = {key: x.node for key, x in bound.arguments.items() if isinstance(x, Value)}
         given = {key: node for key, node in given.items() if key not in composite.updated}
-        nodes = autocast_operands(graph, name, list(given.values())) if autocasts else list(given.values())
+        nodes = (
+            autocast_operands(graph, name, list(given.values()))
+            if autocasts
+            else list(given.values())
+        )
         dtype = bound.arguments.get("dtype")
         if dtype:
             nodes[0] = graph.cast(next(iter(given.values())), dtype)

@@ -103,5 +103,7 @@ def test_what_torch_refuses_is_refused():
             accepted.append(f"{name}: {error.error_regex}")
     assert count > 200
     # A number for a tensor, the value of a 0-d tensor, and what `fuse` allows of any `out`.
-    allowed = "(clamp_m..|__rdiv__): $|masked_fill: .*overflow|gather: .*out tensor|cat: .*written-to"
+    allowed = (
+        "(clamp_m..|__rdiv__): $|masked_fill: .*overflow|gather: .*out tensor|cat: .*written-to"
+    )
     assert [fault for fault in accepted if not re.match(allowed, fault)] == []

@@ -100,4 +100,6 @@ def test_gradients_at_kinks_and_far_out(name):
 def test_binary_cross_entropy_of_certainties():
     x, target = torch.tensor([0, 0, 1, 1, 1e-20, 0.5]), torch.tensor([0.0, 1, 0, 1, 1, 1])
     args = x.requires_grad_(), target
-    assert_close(outcome(fuse(F.binary_cross_entropy), *args), outcome(F.binary_cross_entropy, *args))
+    assert_close(
+        outcome(fuse(F.binary_cross_entropy), *args), outcome(F.binary_cross_entropy, *args)
+    )

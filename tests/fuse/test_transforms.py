@@ -18,7 +18,9 @@ def layer(x, weight, target):
     batch, length, width = x.shape
     normed = F.layer_norm(x + weight[target], (width,), weight[0])
     turned = rope(normed, weight[1].cos(), weight[1].sin())
-    padded = torch.cat((F.softplus(turned), x[..., :1]), -1) + torch.arange(width + 1, device=x.device)
+    padded = torch.cat((F.softplus(turned), x[..., :1]), -1) + torch.arange(
+        width + 1, device=x.device
+    )
     return F.cross_entropy(padded.view(batch * length, -1), target.view(-1)), turned.max(1).values
 
 

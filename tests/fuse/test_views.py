@@ -33,7 +33,9 @@ def causal_softmax(scores):
 
 def repeated_heads(x):
     batch, heads, length, width = x.shape
-    return x[:, :, None].expand(batch, heads, 2, length, width).sin().reshape(batch, -1, length, width)
+    return (
+        x[:, :, None].expand(batch, heads, 2, length, width).sin().reshape(batch, -1, length, width)
+    )
 
 
 ONE_LAUNCH = {

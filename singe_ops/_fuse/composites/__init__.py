@@ -21,4 +21,4 @@ from singe_ops._fuse.composites.table import COMPOSITES, Composite
 # Other spellings of their parameters.
 COMPOSITE_KEYWORDS = {"self": "input", "x": "input", "axis": "dim", "keepdims": "keepdim"}
 
-__all__ = ["COMPOSITE_KEYWORDS", "COMPOSITES", "Composite"]
+__all__ = ["COMPOSITES", "COMPOSITE_KEYWORDS", "Composite"]

@@ -12,6 +12,7 @@ from singe_ops._fuse.shapes import are_equal
 
 # A target that is masked with a huge negative number must not absorb the other logits.
 _LOWEST_SHIFT = -256
+_MOST_INT32 = 2**31 - 1
 
 
 def _class_dim(input: Tensor, weight: Tensor | None) -> int:
@@ -47,6 +48,8 @@ class _Targets:
         classes = _classes(input, target, self.dim)
         self._counts = classes != ignore_index
         self.index = torch.where(self._counts, classes, 0)
+        if input.shape[self.dim] <= _MOST_INT32:  # beside int64, a thread would move fewer logits
+            self.index = self.index.clamp(-1, _MOST_INT32).int()
         self.scores = input.gather(self.dim, self.index)
         self.weight = None if weight is None else weight[self.index]
 

@@ -22,16 +22,19 @@ def _require_like(input: Tensor, other: Tensor | None, name: str) -> None:
         refuse(f"expected the {name} to have the shape of the input", ValueError)
 
 
+def _by_weight(losses: Tensor, weight: Tensor | None) -> Losses:
+    _require_like(losses, weight, "weight")
+    return Losses(weighted(losses, weight), weight)
+
+
 @loss()
 def l1_loss(input: Tensor, target: Tensor, *, weight: Tensor | None = None) -> Losses:
-    _require_like(input, weight, "weight")
-    return Losses(weighted((input - target).abs(), weight), weight)
+    return _by_weight((input - target).abs(), weight)
 
 
 @loss()
 def mse_loss(input: Tensor, target: Tensor, *, weight: Tensor | None = None) -> Losses:
-    _require_like(input, weight, "weight")
-    return Losses(weighted((input - target).square(), weight), weight)
+    return _by_weight((input - target).square(), weight)
 
 
 @loss()

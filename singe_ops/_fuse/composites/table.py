@@ -55,7 +55,7 @@ def composite(
 
 class Losses(NamedTuple):
     each: Tensor
-    weights: Tensor | None  # whose sum a mean divides by, if not by the number of losses
+    weights: Tensor | None  # one for each loss, if a mean is to divide by their sum
 
 
 def loss(promoted: int | None = None) -> Callable[[_F], _F]:
@@ -71,7 +71,7 @@ def loss(promoted: int | None = None) -> Callable[[_F], _F]:
             if reduction == "batchmean" and function.__name__ == "kl_div":
                 return each.sum() / args[0].shape[0] if args[0].ndim else each.sum()
             if reduction == "mean":
-                return each.mean() if weights is None else each.sum() / weights.sum()
+                return (each if weights is None else each / weights.to(each.dtype).mean()).mean()
             require(reduction in ("none", "sum"), "reduction 'none', 'mean' or 'sum'", ValueError)
             return each.sum() if reduction == "sum" else each
 

@@ -1,0 +1,1 @@
+"""Times fused functions as model code writes them: `python -m benchmarks.fusion`."""
