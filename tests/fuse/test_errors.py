@@ -36,7 +36,7 @@ def test_operations_that_cannot_be_fused():
         lambda x: x.view(torch.int32),
         lambda x: x + torch.rand(3, device="meta"),
         lambda x: x.flatten().add_(1),
-        lambda x: x.round(decimals=2),
+        lambda x: x.repeat_interleave(x[0].long(), 1),
         lambda x: x.to("meta"),
         lambda x: x if x > 0 else -x,
         lambda x: x * x.item(),
@@ -48,11 +48,11 @@ def test_operations_that_cannot_be_fused():
         "\n".join(map(error_of, functions)),
         """\
 NotImplementedError: singe_ops.fuse: cannot fuse `matmul`; call it outside the fused function, and pass its result (at HERE)
-NotImplementedError: singe_ops.fuse: cannot fuse indexing by a tensor or a list; index outside, and pass the result (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse indexing by a mask, whose values decide a size; use torch.where (at HERE)
 NotImplementedError: singe_ops.fuse: cannot fuse `view` with these arguments (at HERE)
 NotImplementedError: singe_ops.fuse: cannot make a tensor on meta, where no argument is; pass device=x.device (at HERE)
 NotImplementedError: singe_ops.fuse: cannot fuse an update through `expand`, or through `reshape`, `flatten` or `contiguous`, which may give a copy; use `view` or `clone` (at HERE)
-NotImplementedError: singe_ops.fuse: cannot fuse `round` with these arguments (at HERE)
+NotImplementedError: singe_ops.fuse: cannot fuse `repeat_interleave` by a tensor, whose values decide a size (at HERE)
 NotImplementedError: singe_ops.fuse: cannot fuse a move from cpu to meta (at HERE)
 NotImplementedError: singe_ops.fuse: cannot read a tensor's value with `__bool__`, as a branch on it does; use torch.where (at HERE)
 NotImplementedError: singe_ops.fuse: cannot read a tensor's value with `item`, as a branch on it does; use torch.where (at HERE)
