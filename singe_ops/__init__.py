@@ -13,6 +13,7 @@ from singe_ops._ops.elementwise import *  # noqa: F403
 from singe_ops._ops.losses import *  # noqa: F403
 from singe_ops._ops.movement import *  # noqa: F403
 from singe_ops._ops.reductions import *  # noqa: F403
+from singe_ops._ops.rows import *  # noqa: F403
 from singe_ops._plan import Launch as Launch
 from singe_ops._plan import Plan as Plan
 from singe_ops._plan import plan as plan
@@ -29,3 +30,4 @@ if not _typing.TYPE_CHECKING:
     __all__ += _ops.losses.__all__
     __all__ += _ops.movement.__all__
     __all__ += _ops.reductions.__all__
+    __all__ += _ops.rows.__all__

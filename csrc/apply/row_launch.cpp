@@ -26,18 +26,40 @@ Flags find_reused(const Program& program, const Shapes& shapes, const Sizes& box
   return reused;
 }
 
-// The dim of the first reduction that is reused, or else the last dim.
-DimMask find_row_dim(const Program& program, const Shapes& shapes, const Flags& reused) {
+// The dims of the first reduction that is reused, or else the last dim.
+DimMask find_row_dims(const Program& program, const Shapes& shapes, const Flags& reused) {
   const size_t first = std::ranges::find(reused, true) - reused.begin();
   if (first == reused.size()) return 1;
   const DimMask dims = program.node_of(program.reductions[first]).payload;
   const DimMask varying = dims & varying_dims(shapes.reductions[first]);
-  return varying ? varying & -varying : dims & -dims;
+  return varying ? varying : dims & -dims;
 }
 
-bool is_along_row(const Node& node, const Sizes& argument, const Sizes& box, DimMask row) {
-  return combines_in_rows(node) && (node.payload & (varying_dims(argument) | row)) == row &&
-         size_along(argument, row) == size_along(box, row);
+bool is_along_row(const Program& program, const Node& node, const Sizes& argument, const Sizes& box,
+                  DimMask row) {
+  // A row's dims are walked in memory order, which is not that of positions.
+  if (traits(node.op).typing == Typing::kArgReduction && !std::has_single_bit(row)) return false;
+  for (DimMask rest = row; rest; rest &= rest - 1) {
+    if (size_along(argument, rest & -rest) != size_along(box, rest & -rest)) return false;
+  }
+  return combines_in_rows(program, node) && (node.payload & (varying_dims(argument) | row)) == row;
+}
+
+// Makes the dims of `row` the first, in the order of the largest operand.
+void lead_with_row(Problem& problem, DimMask row) {
+  for (DimMask rest = row; rest; rest &= rest - 1)
+    problem.dims[std::countr_zero(rest)].role = Role::kRow;
+  if (row == 1) return;
+  const auto bytes_of = [&](const Operand& operand) { return footprint(problem, operand); };
+  const Operand& largest = *std::ranges::max_element(problem.operands, {}, bytes_of);
+  // As unsigned, a stride of 0 minus 1 sorts last.
+  const auto pace = [&](int dim) {
+    const bool is_in_row = row >> dim & 1;
+    return std::pair(!is_in_row, is_in_row && largest.moves_packs()
+                                     ? uint64_t(largest.view.strides[dim] - 1)
+                                     : 0);
+  };
+  reorder(problem, order_by(problem.rank(), pace));
 }
 
 // Its outputs must do no more than convert it, since a second launch finishes it.
@@ -97,7 +119,7 @@ void launch_with_sums(Backend& backend, const Application& whole, const std::vec
 
   Problem problem =
       describe({&with_terms_as_outputs(*whole.program, sums), whole.operands}, box, written);
-  problem.dims[0].role = Role::kRow;
+  lead_with_row(problem, 1);
   for (const int output : summed) {
     Operand& partials = problem.operands[problem.inputs().size() + output];
     partials.layout = Layout::kSummed;
@@ -119,26 +141,24 @@ bool launch_by_rows(Backend& backend, const Application& application, const Shap
   const Program& program = *application.program;
   const c10::IntArrayRef sizes = c10::asIntArrayRefUnchecked(box);
   const Flags reused = find_reused(program, shapes, box);
-  const DimMask row = find_row_dim(program, shapes, reused);
+  const DimMask row = find_row_dims(program, shapes, reused);
   if (!(row & last_dims(box.size())) || c10::multiply_integers(sizes) == 0) return false;
-  if (std::ranges::count(reused, false) && (row != 1 || !saves_a_pass(application, sizes, results)))
-    return false;
 
   std::vector<int> sums;
   for (int index = 0; index < std::ssize(program.reductions); ++index) {
     const Sizes& argument = shapes.reductions[index];
-    if (is_along_row(program.node_of(program.reductions[index]), argument, box, row)) continue;
+    if (is_along_row(program, program.node_of(program.reductions[index]), argument, box, row))
+      continue;
     if (reused[index] || !sums_over_rows(program, index, argument, box)) return false;
     sums.push_back(index);
   }
+  const bool is_optional = !sums.empty() || !std::ranges::count(reused, true);
+  if (is_optional && (row != 1 || !saves_a_pass(application, sizes, results))) return false;
   if (!sums.empty()) return launch_with_sums(backend, application, sums, sizes, results), true;
 
   Problem problem = describe(application, sizes, results);
-  const int row_dim = std::countr_zero(row);
-  if (row_dim > 0)
-    reorder(problem, order_by(problem.rank(), [&](int dim) { return dim != row_dim; }));
-  problem.dims[0].role = Role::kRow;
-  if (!suits_row_strategy(problem)) return false;
+  lead_with_row(problem, row);
+  if (!suits_row_strategy(problem, backend.target(results[0].device()))) return false;
   backend.solve(std::move(problem), results[0].device());
   return true;
 }

@@ -8,8 +8,9 @@ namespace {
 Kernel& kernel_of(Step& step, int architecture) {
   if (step.kernel) return *step.kernel;
   const Launch& launch = step.launch;
-  std::string identity = c10::str(architecture, " ", launch.threads, " ", launch.resident_blocks,
-                                  " ", launch.wide_index, launch.variant);
+  std::string identity =
+      c10::str(architecture, " ", launch.threads, " ", launch.cluster_blocks, " ",
+               launch.resident_blocks, " ", launch.wide_index, launch.variant);
   for (const Launch::Part& part : launch.parts) identity += c10::str(" ", part.program);
   step.kernel = &Kernel::find(identity);
   return *step.kernel;

@@ -23,6 +23,7 @@ using Index = SINGE_INDEX;
 
 constexpr u32 kWarpSize = 32;
 constexpr u32 kThreads = SINGE_THREADS;
+constexpr u32 kClusterBlocks = SINGE_CLUSTER_BLOCKS;
 
 template <class...>
 struct List {};

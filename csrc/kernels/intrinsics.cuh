@@ -6,10 +6,15 @@
 #define SINGE_FN __device__ __forceinline__
 // For functions so long that a copy for each lane of a pack costs more to compile than a call.
 #define SINGE_OUTLINED __device__ __noinline__
-#define SINGE_KERNEL(name, Kernel, min_blocks)                              \
-  extern "C" __global__ void __launch_bounds__(singe::kThreads, min_blocks) \
-      name(const __grid_constant__ Kernel kernel) {                         \
-    kernel.run();                                                           \
+#if SINGE_CLUSTER_BLOCKS > 1
+#define SINGE_CLUSTER __cluster_dims__(SINGE_CLUSTER_BLOCKS, 1, 1)
+#else
+#define SINGE_CLUSTER
+#endif
+#define SINGE_KERNEL(name, Kernel, min_blocks)                                            \
+  extern "C" __global__ void SINGE_CLUSTER __launch_bounds__(singe::kThreads, min_blocks) \
+      name(const __grid_constant__ Kernel kernel) {                                       \
+    kernel.run();                                                                         \
   }
 
 namespace singe {
@@ -113,12 +118,57 @@ SINGE_FN void store_shared(u32 offset, Words<kBytes> words) {
   *reinterpret_cast<Words<kBytes>*>(shared_bytes + offset) = words;
 }
 
+SINGE_FN u32 shared_address(u32 offset) {
+  return u32(__cvta_generic_to_shared(shared_bytes)) + offset;
+}
+
+// Blocks of a cluster write to each other's shared memory, where a transaction barrier counts the
+// bytes that arrive. That needs no fence, which would wait for the block's global accesses too.
+// A barrier serves once, and only after the `sync_cluster` that follows `expect_bytes`.
+SINGE_FN void expect_bytes(u32 barrier, u32 bytes) {
+  asm volatile(
+      "mbarrier.init.shared::cta.b64 [%0], 1;"
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+      "fence.mbarrier_init.release.cluster;" ::"r"(shared_address(barrier)),
+      "r"(bytes)
+      : "memory");
+}
+
+SINGE_FN void sync_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+SINGE_FN void store_in_block(u32 block, u32 offset, u64 word, u32 barrier) {
+  const auto remote = [&](u32 own) {
+    u32 address;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(address)
+        : "r"(shared_address(own)), "r"(block));
+    return address;
+  };
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [%0], %1, [%2];" ::"r"(
+                   remote(offset)),
+               "l"(word), "r"(remote(barrier))
+               : "memory");
+}
+
+SINGE_FN void wait_for_bytes(u32 barrier) {
+  for (u32 arrived = 0; !arrived;) {
+    asm volatile(
+        "{ .reg .pred done; mbarrier.try_wait.parity.shared::cta.b64 done, [%1], 0;"
+        "selp.u32 %0, 1, 0, done; }"
+        : "=r"(arrived)
+        : "r"(shared_address(barrier))
+        : "memory");
+  }
+}
+
 // Starts copying an aligned 16 bytes to shared memory, past the registers. With `kAhead`, L2
 // fetches the 256 bytes around them.
 template <bool kAhead>
 SINGE_FN void stage_async(u32 offset, const void* from) {
 #if __CUDA_ARCH__ >= 800
-  const u32 to = u32(__cvta_generic_to_shared(shared_bytes)) + offset;
+  const u32 to = shared_address(offset);
   if constexpr (kAhead) {
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16;" ::"r"(to), "l"(from));
   } else {

@@ -1,5 +1,6 @@
 // The row strategy, for programs that reduce a row and then use the result: norms and softmax.
 // Some threads hold a whole row in registers, so it is read once however many steps there are.
+// A long row takes the threads of a cluster.
 //
 // Where an operand's rows lie side by side in memory, so do the threads that hold them. If the
 // outputs' rows do, packs run across rows as well, with one element of each.
@@ -51,7 +52,7 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kRowInvariant, List<In...
     : RowShape, In..., Out... {
   static constexpr int kLanes = kWidth * kUnroll;
 
-  using Group = RowGroup<kWidth, kUnroll, kAlong == kKept ? kWidth : 1, kSpacing>;
+  using Group = RowGroup<Program, kWidth, kUnroll, kAlong == kKept ? kWidth : 1, kSpacing>;
   struct Fetched : In::Fetched... {};
   struct Held {
     Fetched packs[kUnroll];
@@ -59,9 +60,9 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kRowInvariant, List<In...
   struct Written : Out::template Result<kLanes>... {};
 
   SINGE_FN void run() const {
-    const Index group = Index(block_index()) * (kThreads >> lane_bits) +
-                        (thread_index() / kSpacing >> lane_bits) * kSpacing +
-                        thread_index() % kSpacing;
+    const Index group =
+        Index(block_index() / kClusterBlocks) * (kClusterBlocks * kThreads >> lane_bits) +
+        (thread_in_cluster() / kSpacing >> lane_bits) * kSpacing + thread_index() % kSpacing;
     Written sums = {};
     wait_for_previous_kernel();
     if constexpr ((kIsSummed<Out> || ...)) {
@@ -73,11 +74,13 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kRowInvariant, List<In...
         const Held held = next;
         next = fetch(row + groups);
         process(row, held, first_cell, sums);
-        first_cell ^= Program::kReductions * Group::kCellsPerRow;
+        first_cell ^= Group::kCells;
       }
       if (group < groups) (write_sums<Out>(group, sums), ...);
     } else {
-      process(group, fetch(group), 0, sums);
+      const Held held = fetch(group);
+      if constexpr (Group::kInCluster) Group::prepare_cluster();
+      process(group, held, 0, sums);
     }
   }
 
@@ -90,7 +93,7 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kRowInvariant, List<In...
 
  private:
   SINGE_FN Index slot_of(int u) const {
-    return (thread_index() / kSpacing & ((1u << lane_bits) - 1)) + (Index(u) << lane_bits);
+    return (thread_in_cluster() / kSpacing & ((1u << lane_bits) - 1)) + (Index(u) << lane_bits);
   }
 
   SINGE_FN bool holds(Index row, int u) const { return row < rows && slot_of(u) < slots_per_row; }
@@ -119,7 +122,7 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kRowInvariant, List<In...
   SINGE_FN void process(Index row, const Held& held, u32 first_cell, Written& sums) const {
     Group group = {slots_per_row * (kWidth / Group::kRows), u32(kSpacing) << lane_bits, first_cell};
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) group.holds[u] = holds(row, u);
+    for (int u = 0; u < kUnroll; ++u) group.slots[u] = slot_of(u), group.holds[u] = holds(row, u);
     Written written;
     Program::run(group, lanes_of<In>(held.packs)...,
                  static_cast<typename Out::template Result<kLanes>&>(written).lane...);

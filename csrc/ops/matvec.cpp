@@ -135,7 +135,7 @@ bool runs_in_kernel(const Projection& p) {
   const c10::IntArrayRef sizes = c10::asIntArrayRefUnchecked(p.vector_sizes());
   for (size_t index = 0; index < program.reductions.size(); ++index) {
     const Node& node = program.node_of(program.reductions[index]);
-    if (node.payload != 1 || !combines_in_rows(node) ||
+    if (node.payload != 1 || !combines_in_rows(program, node) ||
         size_along(p.prologue_shapes.reductions[index], 1) != sizes[1])
       return false;
   }

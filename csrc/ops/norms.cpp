@@ -14,10 +14,13 @@ constexpr DimMask kLastDim = 0b01, kDimBeforeLast = 0b10;
 
 Value widened(Value x) { return x.builder->cast(x, computed(x.dtype)); }
 
+Value normalized(Value x, Value eps) {
+  return x * apply(Op::rsqrt, reduce(Op::mean, x * x, kLastDim) + eps);
+}
+
 // `rest` is eps, and then perhaps a weight and its offset.
 void output_normalized(Value x, Values rest) {
-  const Value wide = widened(x);
-  Value y = wide * apply(Op::rsqrt, reduce(Op::mean, wide * wide, kLastDim) + rest[0]);
+  Value y = normalized(widened(x), rest[0]);
   if (rest.size() > 1) y = y * (widened(rest[1]) + rest[2]);
   x.builder->output(x.builder->cast(y, x.dtype));
 }
@@ -31,9 +34,36 @@ void build_add_rms_norm(Builder& builder, Values x) {
   builder.output(sum);
 }
 
+// The maximum only keeps the exponentials in range.
+Value below_maximum(Value x, DimMask dims) {
+  return x - apply(Op::detach, reduce(Op::amax, x, dims));
+}
+
+Value softmax_of(Value scores, DimMask dims, DType dtype) {
+  const Value term = apply(Op::exp, below_maximum(scores, dims));
+  const Value total = reduce(Op::sum, term, dims);
+  // One division a row is exact enough for a result that is rounded to a half.
+  return size_of(dtype) < 4 ? term * apply(Op::reciprocal, total) : term / total;
+}
+
+Value log_softmax_of(Value scores, DimMask dims, DType) {
+  const Value shifted = below_maximum(scores, dims);
+  return shifted - apply(Op::log, reduce(Op::sum, apply(Op::exp, shifted), dims));
+}
+
+// The inputs are x and eps, then perhaps a weight, then perhaps a bias.
+template <bool kWeighted, bool kBiased>
+void build_layer_norm(Builder& builder, Values x) {
+  const Value centred = widened(x[0]) - reduce(Op::mean, widened(x[0]), kLastDim);
+  Value y = normalized(centred, x[1]);
+  if (kWeighted) y = y * widened(x[2]);
+  if (kBiased) y = y + widened(x.back());
+  builder.output(builder.cast(y, x[0].dtype));
+}
+
 // The inputs are x and scale, then perhaps a mask, then perhaps the three of a causal mask.
 template <bool kMasked, bool kCausal>
-void build_softmax(Builder& builder, Values x) {
+void build_masked_softmax(Builder& builder, Values x) {
   constexpr double kHidden = -std::numeric_limits<double>::infinity();
   Value score = widened(x[0]) * x[1];
   if (kMasked)
@@ -42,12 +72,7 @@ void build_softmax(Builder& builder, Values x) {
     const Values causal = x.last(3);
     score = where(causal[0] > causal[1] + causal[2], kHidden, score);
   }
-  // The maximum only keeps the exponentials in range.
-  const Value term = apply(Op::exp, score - apply(Op::detach, reduce(Op::amax, score, kLastDim)));
-  const Value total = reduce(Op::sum, term, kLastDim);
-  // One division a row is exact enough for a result that is rounded to a half.
-  const Value share = size_of(x[0].dtype) < 4 ? term * apply(Op::reciprocal, total) : term / total;
-  builder.output(builder.cast(share, x[0].dtype));
+  builder.output(builder.cast(softmax_of(score, kLastDim, x[0].dtype), x[0].dtype));
 }
 
 void require_floats(const Tensor& tensor, const char* argument) {
@@ -56,23 +81,31 @@ void require_floats(const Tensor& tensor, const char* argument) {
                    name_of(tensor.scalar_type()));
 }
 
+void add_rows(OperandList& list, const IValue& x) {
+  require_floats(x.toTensor(), "x");
+  SINGE_REQUIRE(x.toTensor().dim() > 0, "expected x to have a last dim, but it is 0-d");
+  list.add(x);
+}
+
+// Returns whether it was given.
+bool add_parameter(OperandList& list, const IValue& parameter, const IValue& x, const char* name) {
+  if (parameter.isNone()) return false;
+  require_floats(parameter.toTensor(), name);
+  require_sizes(parameter.toTensor(), {x.toTensor().sym_size(-1)}, name);
+  list.add(parameter);
+  return true;
+}
+
 // `options` is `weight, eps, weight_offset`.
-void add_norm_operands(OperandList& list, const Tensor& x, Arguments options) {
-  require_floats(x, "x");
-  SINGE_REQUIRE(x.dim() > 0, "expected x to have a last dim, but it is 0-d");
+void add_rms_options(OperandList& list, const IValue& x, Arguments options) {
   list.add(options[1]);
-  if (options[0].isNone()) return;
-  const Tensor& weight = options[0].toTensor();
-  require_floats(weight, "weight");
-  require_sizes(weight, {x.sym_size(-1)}, "weight");
-  list.add(options[0]);
-  list.add(options[2]);
+  if (add_parameter(list, options[0], x, "weight")) list.add(options[2]);
 }
 
 Application rms_norm(Arguments arguments, const Tensor*) {
   OperandList list;
-  list.add(arguments[0]);
-  add_norm_operands(list, arguments[0].toTensor(), arguments.slice(1));
+  add_rows(list, arguments[0]);
+  add_rms_options(list, arguments[0], arguments.slice(1));
   return list.applying(build_rms_norm);
 }
 
@@ -81,10 +114,42 @@ Application add_rms_norm(Arguments arguments, const Tensor*) {
   const Tensor &x = arguments[0].toTensor(), &residual = arguments[1].toTensor();
   require_floats(residual, "residual");
   require_sizes(residual, x.sym_sizes(), "residual");
-  list.add(arguments[0]);
+  add_rows(list, arguments[0]);
   list.add(arguments[1]);
-  add_norm_operands(list, x, arguments.slice(2));
+  add_rms_options(list, arguments[0], arguments.slice(2));
   return list.applying(build_add_rms_norm);
+}
+
+Application layer_norm(Arguments arguments, const Tensor*) {
+  OperandList list;
+  add_rows(list, arguments[0]);
+  list.add(arguments[3]);
+  const bool weighted = add_parameter(list, arguments[1], arguments[0], "weight");
+  const bool biased = add_parameter(list, arguments[2], arguments[0], "bias");
+  constexpr OperandList::Build kBuilds[2][2] = {
+      {build_layer_norm<false, false>, build_layer_norm<false, true>},
+      {build_layer_norm<true, false>, build_layer_norm<true, true>}};
+  return list.applying(kBuilds[weighted][biased]);
+}
+
+// The arguments are `x, dim, dtype`. As in torch, `x` is converted to that dtype first.
+template <Value kFormula(Value, DimMask, DType)>
+Application softmax(Arguments arguments, const Tensor*) {
+  const Tensor& x = arguments[0].toTensor();
+  require_rank_within_limit(x.dim());
+  const DimMask dim = mask_of(arguments[1], x.dim());
+  if (arguments[2].isNone()) require_floats(x, "x");
+  const DType dtype =
+      dtype_of(arguments[2].isNone() ? x.scalar_type() : dtype_argument(arguments[2]));
+  SINGE_REQUIRE_AS(Unsupported, is_in(dtype, kFloat), "expected a floating-point dtype, but got ",
+                   name_of(scalar_type_of(dtype)));
+  const auto build = [&](Builder& builder, Values inputs) {
+    builder.output(
+        builder.cast(kFormula(widened(builder.cast(inputs[0], dtype)), dim, dtype), dtype));
+  };
+  return {&built_once(std::pair(dim, dtype), input_of(arguments[0]), build),
+          {&arguments[0]},
+          Strides::kContiguous};
 }
 
 Application masked_softmax(Arguments arguments, const Tensor*) {
@@ -112,8 +177,8 @@ Application masked_softmax(Arguments arguments, const Tensor*) {
     list.add_number(keys - queries);
   }
   constexpr OperandList::Build kBuilds[2][2] = {
-      {build_softmax<false, false>, build_softmax<false, true>},
-      {build_softmax<true, false>, build_softmax<true, true>}};
+      {build_masked_softmax<false, false>, build_masked_softmax<false, true>},
+      {build_masked_softmax<true, false>, build_masked_softmax<true, true>}};
   return list.applying(kBuilds[!arguments[1].isNone()][arguments[3].toBool()]);
 }
 
@@ -127,6 +192,12 @@ void define_norms(Registry& registry) {
   registry.define_with_out(program_op(
       "masked_softmax", "", "Tensor x, Tensor? mask=None, float scale=1.0, bool causal=False",
       masked_softmax));
+  registry.define_with_out(
+      program_op("layer_norm", "",
+                 "Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-05", layer_norm));
+  const std::string along = "Tensor x, int dim=-1, *, ScalarType? dtype=None";
+  registry.define_with_out(program_op("softmax", "", along, softmax<softmax_of>));
+  registry.define_with_out(program_op("log_softmax", "", along, softmax<log_softmax_of>));
 }
 
 }  // namespace singe

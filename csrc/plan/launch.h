@@ -16,6 +16,9 @@ struct Target {
   int architecture;  // 90 for sm_90
   int multiprocessors;
   int64_t l2_bytes;
+
+  // The most blocks that a cluster is sure to hold.
+  int cluster_blocks() const { return architecture >= 90 ? 8 : 1; }
 };
 
 inline constexpr int kPackBytes = 16;
@@ -54,6 +57,7 @@ struct Launch {
 
   int64_t blocks = 0;
   int threads = 256;
+  int cluster_blocks = 1;
   int shared_bytes = 0;
   int resident_blocks = 0;  // if set, the compiler must fit this many on a multiprocessor
   int width = 1;            // the elements of a pack

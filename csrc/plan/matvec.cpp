@@ -4,6 +4,7 @@
 
 #include "plan/operand.h"
 #include "plan/planner.h"
+#include "program/device_code.h"
 
 namespace singe {
 namespace {
@@ -23,7 +24,7 @@ bool has_aligned_rows(const View& view, DType dtype) {
 
 // Shared memory holds the cells of the prologue's reductions, the vectors, and the partial sums.
 int cell_bytes(const Matvec& m) {
-  return m.prologue.program->reductions.size() * kWarpSize * sizeof(double);
+  return m.prologue.program->reductions.size() * kWarpSize * row_cell_bytes(*m.prologue.program);
 }
 
 // Two quads read at once, so the pitch puts neighbouring vectors in other banks.

@@ -14,7 +14,8 @@ void lift(Problem& problem, Bindings& bindings);
 void plan(Problem& problem, const Target& target, std::vector<Launch>& launches);
 
 // Whether a kernel can hold the rows of `problem`, and would beat a pass for each row reduction.
-bool suits_row_strategy(const Problem& problem);
+// The dims of a row come first.
+bool suits_row_strategy(const Problem& problem, const Target& target);
 
 // The `extent` that suits a summed output.
 int64_t summing_groups(int64_t rows, int64_t length, const Target& target);

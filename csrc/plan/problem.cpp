@@ -28,9 +28,9 @@ bool ignores(const Dim& dim, const Operand& operand, const View& view) {
 // A concatenated or padded dim can absorb faster dims, but nothing can absorb it.
 bool can_merge(const Problem& problem, int inner, int outer) {
   const Dim &fast = problem.dims[inner], &slow = problem.dims[outer];
-  const Role needed = slow.role == Role::kReduced ? Role::kReduced : Role::kPlain;
-  if (fast.role != needed || slow.role == Role::kRow || slow.position != fast.position * fast.size)
-    return false;
+  const Role needed =
+      slow.role == Role::kReduced || slow.role == Role::kRow ? slow.role : Role::kPlain;
+  if (fast.role != needed || slow.position != fast.position * fast.size) return false;
   for (const Operand& operand : problem.operands) {
     if (slow.role == Role::kPadded && operand.border != Border::kConstant) return false;
     for (const View& view : operand.views()) {
@@ -87,6 +87,12 @@ int64_t Problem::elements() const {
 int Problem::dim_with(Role role) const {
   const auto found = std::ranges::find(dims, role, &Dim::role);
   return found == dims.end() ? -1 : found - dims.begin();
+}
+
+int64_t Problem::row_length() const {
+  int64_t length = 1;
+  for (const Dim& dim : dims) length *= dim.role == Role::kRow ? dim.size : 1;
+  return length;
 }
 
 void reorder(Problem& problem, const Order& order) {

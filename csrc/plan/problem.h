@@ -70,8 +70,7 @@ struct Operand {
   std::span<const View> views() const { return const_cast<Operand*>(this)->views(); }
 };
 
-// The most that the row strategy takes: elements of a row, and row reductions of a program.
-inline constexpr int64_t kLongestRow = 32768;
+// The most reductions along a row that the row strategy takes in one program.
 inline constexpr size_t kMostRowReductions = 64;
 
 // The longest row whose column sums that strategy can hold as well.
@@ -87,6 +86,7 @@ struct Problem {
   int rank() const { return dims.size(); }
   int64_t elements() const;
   int dim_with(Role role) const;  // the first, or -1
+  int64_t row_length() const;
 
   std::span<const Operand> inputs() const {
     return std::span(operands).first(program->inputs.size());

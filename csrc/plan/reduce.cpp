@@ -3,6 +3,7 @@
 #include "plan/operand.h"
 #include "plan/strategies.h"
 #include "plan/thread_layout.h"
+#include "program/device_code.h"
 
 namespace singe {
 namespace {
@@ -12,25 +13,6 @@ constexpr int kBytesInFlight = 64;
 constexpr int kResidentThreads = 1024;
 constexpr int kMaxLoads = 16;
 constexpr int kMaxValues = 32;  // that a thread holds at once
-
-struct CombinerTraits {
-  std::string_view name;
-  int state_bytes;
-};
-
-CombinerTraits combiner_of(const Problem& problem, int value_bytes, bool wide_index) {
-  const Op op = problem.program->node_of(problem.program->reductions[0]).op;
-  const std::string_view name = traits(op).device;
-  if (traits(op).typing == Typing::kArgReduction)
-    return {name, 2 * std::max(value_bytes, wide_index ? 8 : 4)};
-  if (op != Op::norm) return {name, op == Op::logsumexp ? 2 * value_bytes : value_bytes};
-  const double order = problem.order;
-  return {order == 2   ? "Norm2"
-          : order == 3 ? "Norm3"
-          : order > 0  ? "PositiveNorm"
-                       : "NegativeNorm",
-          2 * value_bytes};
-}
 
 // The same problem, over one side of the matrix alone.
 Problem side_of(const Problem& problem, Role role) {
@@ -67,8 +49,9 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   const DType accumulator = program.outputs[0].dtype;
   Launch launch("reduce", *problem.program, needs_wide_index(problem));
   launch.parts = {{"Prologue", prologue}, {"Epilogue", epilogue}};
-  const CombinerTraits combiner = combiner_of(problem, size_of(accumulator), launch.wide_index);
-  const Matrix matrix(problem, leader, combiner.state_bytes);
+  const Op op = problem.program->node_of(problem.program->reductions[0]).op;
+  const int state_size = state_bytes(op, accumulator, launch.wide_index);
+  const Matrix matrix(problem, leader, state_size);
   const Role packed_role = problem.dims[0].role;
   reorder(
       problem, order_by(problem.rank(), [&](int d) {
@@ -84,7 +67,7 @@ Launch plan_reduce(Problem& problem, const Target& target) {
       program.nodes.size() > 32 ? 1 : std::min(kMaxLoads, std::max(kMaxValues / width, 1));
   const int loads =
       std::bit_floor(unsigned(std::clamp(kBytesInFlight / std::max(loaded, 1), 1, affordable)));
-  const int slot_state_bytes = kept_width * combiner.state_bytes;
+  const int slot_state_bytes = kept_width * state_size;
   const int64_t resident = int64_t(target.multiprocessors) * kResidentThreads;
   const ThreadLayout layout = choose_thread_layout(matrix, {loads, slot_state_bytes}, resident);
 
@@ -119,7 +102,8 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   const Merged positions = positions_of(problem);
   launch.put_offsets(positions.sizes, positions.strides);
 
-  launch.spell("Reduce<Prologue, Epilogue, ", combiner.name, "<", traits(accumulator).device_type,
+  launch.spell("Reduce<Prologue, Epilogue, ", combiner_name(op, problem.order), "<",
+               traits(accumulator).device_type,
                matrix.along_reduced ? ">, kReduced, " : ">, kKept, ", name_of(walk), ", ", width,
                ", ", layout.owned, ", ", layout.unroll, splits > 1 ? ", true, " : ", false, ",
                positions.sizes.size(), ", ");
@@ -136,7 +120,7 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   add_output(launch, kept, 0, stores_packs ? Access::kAligned : Access::kScattered);
   launch.spell(">");
 
-  launch.put(combiner.name == "Mean" ? double(matrix.reduced) : problem.order);
+  launch.put(op == Op::mean ? double(matrix.reduced) : problem.order);
   launch.put_bound_pair(kRendezvousSlot);
   return launch;
 }

@@ -1,10 +1,12 @@
 #include <bit>
 
+#include "plan/knobs.h"
 #include "plan/operand.h"
 #include "plan/planner.h"
 #include "plan/reuse.h"
 #include "plan/strategies.h"
 #include "plan/transposed.h"
+#include "program/device_code.h"
 
 namespace singe {
 namespace {
@@ -13,7 +15,11 @@ constexpr int kMaxLanes = 32;       // the elements that each of the most thread
 constexpr int kGatheredLanes = 24;  // the same, if each is loaded by itself
 constexpr int kPacksInFlight = 2;   // one was 3 to 6% slower on an H100, and four no faster
 constexpr int kMaxThreads = 1024;
-static_assert(kMaxLanes * kMaxThreads == kLongestRow);
+constexpr int64_t kLongestRowOfBlock = kMaxLanes * kMaxThreads;
+
+// Blocks of a cluster take turns on a multiprocessor, so that one loads while another computes.
+constexpr int kClusterThreads = 256;
+constexpr int64_t kShortestRowOfCluster = 16384 + 1;
 
 // A thread that sums columns holds two rows and the sums, which takes about 128 registers.
 constexpr int kSummingLanes = 16;
@@ -33,9 +39,16 @@ int threads_for(int64_t slots, int slots_each, int most = kMaxThreads) {
 
 bool is_summed(const Operand& output) { return output.layout == Layout::kSummed; }
 
+bool varies_along_row(const Problem& problem, const Operand& operand) {
+  for (int dim = 0; dim < problem.rank(); ++dim) {
+    if (problem.dims[dim].role == Role::kRow && operand.view.strides[dim] != 0) return true;
+  }
+  return false;
+}
+
 // An output that stands still along the row takes one value of each.
 bool fills_rows(const Problem& problem, const Operand& output) {
-  return !is_summed(output) && output.view.strides[problem.dim_with(Role::kRow)] != 0;
+  return !is_summed(output) && varies_along_row(problem, output);
 }
 
 // The widest pack along the first dim that is whole, and aligned in every output.
@@ -50,15 +63,25 @@ int aligned_width(const Problem& problem, int width) {
 
 // The shared memory of kernels/row_group.cuh, for so many rows side by side.
 int cell_bytes(const Program& program, int rows) {
-  return program.reductions.size() * rows * kWarpSize * sizeof(double);
+  return program.reductions.size() * rows * kWarpSize * row_cell_bytes(program);
+}
+
+// Each block has the cells of all the others, and a barrier for each reduction.
+int cluster_cell_bytes(const Program& program, int threads) {
+  return program.reductions.size() * (threads / kWarpSize + 1) * row_cell_bytes(program);
+}
+
+int most_cluster_blocks(const Program& program, const Target& target) {
+  const int blocks = knob(4, target.cluster_blocks());
+  return cluster_cell_bytes(program, blocks * kMaxThreads) <= kMaxSharedBytes ? blocks : 1;
 }
 
 // How many neighbouring rows a block takes together. If the outputs are not `written` across rows,
 // more than a pack's worth would leave a warp too little of each row to write.
 int rows_side_by_side(const Problem& problem, const Operand& transposed, bool written,
                       const Target& target) {
-  const int64_t length = problem.dims[0].size;
-  const int64_t share = std::min(kLongestRow, problem.elements() / target.multiprocessors);
+  const int64_t length = problem.row_length();
+  const int64_t share = std::min(kLongestRowOfBlock, problem.elements() / target.multiprocessors);
   const int64_t wanted = written ? std::clamp(kSideBySideThreads * kMaxLanes / length,
                                               rows_within(kLineBytes / 2, transposed),
                                               rows_within(kLineBytes, transposed))
@@ -75,8 +98,7 @@ int row_invariant_inputs(const Problem& problem) {
   int bits = 0;
   for (int slot = 0; slot < std::min<int>(problem.inputs().size(), 31); ++slot) {
     const Operand& input = problem.operands[slot];
-    if (input.moves_packs() && input.view.strides[problem.dim_with(Role::kRow)] == 0)
-      bits |= 1 << slot;
+    if (input.moves_packs() && !varies_along_row(problem, input)) bits |= 1 << slot;
   }
   return bits;
 }
@@ -97,13 +119,15 @@ void add_operands(Launch& launch, const Problem& problem, int packed_rank, const
 
 }  // namespace
 
-bool suits_row_strategy(const Problem& problem) {
+bool suits_row_strategy(const Problem& problem, const Target& target) {
   if (problem.program->reductions.size() > kMostRowReductions) return false;
-  const Operand* transposed =
-      problem.elements() < kSmallestInPasses ? nullptr : find_transposed(problem, problem.operands);
+  const int64_t length = problem.row_length();
+  if (length <= kLongestRowOfBlock && problem.elements() < kSmallestInPasses) return true;
+  const Operand* transposed = find_transposed(problem, problem.operands);
+  if (!transposed)
+    return length <= kLongestRowOfBlock * most_cluster_blocks(*problem.program, target);
   const int least_bytes = is_transposed(problem, problem.outputs()[0]) ? kSector : kPackBytes;
-  return (transposed ? rows_within(least_bytes, *transposed) : 1) * problem.dims[0].size <=
-         kLongestRow;
+  return rows_within(least_bytes, *transposed) * length <= kLongestRowOfBlock;
 }
 
 int64_t summing_groups(int64_t rows, int64_t length, const Target& target) {
@@ -116,11 +140,12 @@ Launch plan_row(Problem& problem, const Target& target) {
   // Rows go by in a transposed operand's order, or else the output's. The row itself stays first.
   const Operand* transposed = find_transposed(problem, problem.operands);
   View order = (transposed ? *transposed : problem.outputs()[0]).view;
-  order.strides[0] = 1;
+  const auto row_rank = [&] { return std::ranges::count(problem.dims, Role::kRow, &Dim::role); };
+  std::fill_n(order.strides.begin(), row_rank(), 1);
   simplify(problem, order);
   Launch launch("row", *problem.program, needs_wide_index(problem));
   launch.parts[0].by_rows = true;
-  const int64_t length = problem.dims[0].size;
+  const int64_t length = problem.row_length();
   const auto summed = std::ranges::find_if(problem.outputs(), is_summed);
   const bool sums = summed != problem.outputs().end();
 
@@ -128,7 +153,9 @@ Launch plan_row(Problem& problem, const Target& target) {
   const bool across = std::ranges::all_of(
       problem.outputs(), [&](const Operand& output) { return is_transposed(problem, output); });
   const int side_by_side = transposed ? rows_side_by_side(problem, *transposed, across, target) : 1;
-  if (across) reorder(problem, order_by(problem.rank(), [](int dim) { return dim == 0; }));
+  if (across)
+    reorder(problem, order_by(problem.rank(),
+                              [&](int dim) { return problem.dims[dim].role == Role::kRow; }));
   const int widest = widest_pack(*problem.program, problem.operands);
   int width = aligned_width(problem, across ? std::min(widest, side_by_side) : widest);
   // A small problem waits on latency, so it takes all the threads it can use. It also has only two
@@ -147,12 +174,18 @@ Launch plan_row(Problem& problem, const Target& target) {
                                       : std::min(kPacksInFlight * widest, kMaxLanes);
   // Every thread merges each row of its packs, so for wide ones fewer threads hold more each.
   const int most_threads = rows_of_pack >= 8 && !small ? kMaxThreads / 2 : kMaxThreads;
-  const int lanes = threads_for(slots, small ? 1 : held / width, most_threads / spacing);
+  const bool is_long = length >= knob(2, kShortestRowOfCluster) && !transposed && !across && !sums;
+  const int most_blocks = is_long ? most_cluster_blocks(*problem.program, target) : 1;
+  const int slots_each = small ? 1 : (most_blocks > 1 ? knob(3, kMaxLanes) : held) / width;
+  const int lanes =
+      threads_for(slots, std::max(slots_each, 1), most_blocks * most_threads / spacing);
   const int needed = divide_up(slots, lanes),
             unroll = small ? std::bit_ceil(unsigned(needed)) : needed;
 
-  launch.threads = std::max(lanes * spacing, small ? 256 : 128);
-  launch.blocks = divide_up(groups, launch.threads / lanes);
+  const int cluster = launch.cluster_blocks =
+      lanes < kMaxThreads ? 1 : std::min<int>(lanes / knob(1, kClusterThreads), most_blocks);
+  launch.threads = std::max(lanes * spacing / cluster, small ? 256 : 128);
+  launch.blocks = divide_up(groups, launch.threads * cluster / lanes) * cluster;
   launch.width = width;
   launch.accumulates = true;
   launch.pack_bytes = width * largest_element(problem.operands);
@@ -160,13 +193,17 @@ Launch plan_row(Problem& problem, const Target& target) {
   if (sums) launch.resident_blocks = kSummingThreads / launch.threads;
   if (lanes * spacing > kWarpSize)
     launch.shared_bytes = (1 + sums) * cell_bytes(*problem.program, rows_of_pack * spacing);
+  if (cluster > 1) {
+    launch.resident_blocks = knob(5, kMaxThreads) / launch.threads;
+    launch.shared_bytes = cluster_cell_bytes(*problem.program, lanes);
+  }
   launch.put_index(row_slots);
   launch.put_index(slots);
   launch.put_index(std::countr_zero(unsigned(lanes)), true);
   launch.put_index(sums ? groups : 0, true);
   launch.spell("Row<Program, ", across ? "kKept, " : "kReduced, ", width, ", ", unroll, ", ",
                spacing, ", ", row_invariant_inputs(problem), ", ");
-  add_operands(launch, problem, across ? problem.rank() - 1 : 1, target);
+  add_operands(launch, problem, across ? problem.rank() - row_rank() : row_rank(), target);
   launch.spell(">");
   return launch;
 }

@@ -5,7 +5,8 @@ namespace singe {
 bool is_transposed(const Problem& problem, const Operand& operand) {
   const Dims& strides = operand.view.strides;
   for (int dim = 1; operand.moves_packs() && dim < problem.rank(); ++dim) {
-    if (problem.dims[dim].size > 1 && strides[dim] > 0 && strides[dim] < strides[0]) return true;
+    const bool leaves_row = problem.dims[dim].role != Role::kRow && problem.dims[dim].size > 1;
+    if (leaves_row && strides[dim] > 0 && strides[dim] < strides[0]) return true;
   }
   return false;
 }

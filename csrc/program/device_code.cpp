@@ -5,6 +5,8 @@
 #include <sstream>
 #include <utility>
 
+#include "program/rewrites.h"
+
 namespace singe {
 namespace {
 
@@ -56,7 +58,8 @@ class Writer {
   // loop over the rows, for what is the same all along each, and then one over the lanes.
   std::string row_program() {
     by_rows_ = true;
-    code_ << "  static constexpr u32 kReductions = " << program_.reductions.size() << ";\n\n";
+    code_ << "  static constexpr u32 kReductions = " << program_.reductions.size()
+          << ", kCellBytes = " << row_cell_bytes(program_) << ";\n\n";
     code_ << "  template <class RowGroup, int kLanes>\n  static SINGE_FN void "
              "run(const RowGroup& group";
     for (size_t i = 0; i < program_.inputs.size(); ++i) {
@@ -140,9 +143,20 @@ class Writer {
 
   void define_reduction(NodeId id) {
     const Node& node = program_.nodes[id];
+    const double order = node.op == Op::norm ? constant_value(program_.nodes[node.args[1]]) : 0;
     code_ << "    const auto v" << id << " = group.template reduce<" << reductions_++ << ", "
-          << traits(node.op).device << "<" << type_of(id) << ">>([&](int k) { return "
-          << name_of(node.args[0]) << "; });\n";
+          << combiner_name(node.op, order) << "<"
+          << traits(in_register(program_.nodes[node.args[0]].dtype)).device_type << ">, "
+          << type_of(id) << ">(";
+    node.op == Op::norm ? write_constant(program_.nodes[node.args[1]])
+                        : void(code_ << "group.length");
+    code_ << ", [&](int k) { return " << name_of(node.args[0]) << "; });\n";
+  }
+
+  // By its bits, which is exact and needs no spelling for infinity or NaN.
+  void write_constant(const Node& node) {
+    code_ << (node.dtype == DType::F64 ? "bit_cast<f64>" : traits(node.dtype).device_type) << "(0x"
+          << std::hex << node.payload << std::dec << "ull)";
   }
 
   void define(NodeId id) {
@@ -153,9 +167,7 @@ class Writer {
     if (node.op == Op::input) {
       code_ << "in" << node.payload << (by_rows_ ? "[k]" : "");
     } else if (node.op == Op::constant) {
-      // By its bits, which is exact and needs no spelling for infinity or NaN.
-      code_ << (node.dtype == DType::F64 ? "bit_cast<f64>" : type_of(id)) << "(0x" << std::hex
-            << node.payload << std::dec << "ull)";
+      write_constant(node);
     } else if (node.op == Op::cast && estimated_[node.args[0]]) {
       const Node& function = program_.nodes[node.args[0]];
       code_ << "estimate::rounded<" << type_of(id) << ", estimate::" << traits(function.op).name
@@ -193,11 +205,29 @@ std::string device_code(const Program& program, std::string_view name, bool by_r
   return by_rows ? writer.row_program() : writer.scalar_program();
 }
 
-// Those whose state is one value, of a size that a row group's cells hold.
-bool combines_in_rows(const Node& reduction) {
-  constexpr Op kPlain[] = {Op::sum, Op::mean, Op::prod, Op::amax, Op::amin};
-  return std::ranges::count(kPlain, reduction.op) && is_in(reduction.dtype, kNumeric) &&
-         size_of(reduction.dtype) >= 4;
+std::string_view combiner_name(Op op, double order) {
+  if (op != Op::norm) return traits(op).device;
+  return order == 2 ? "Norm2" : order == 3 ? "Norm3" : order > 0 ? "PositiveNorm" : "NegativeNorm";
+}
+
+int state_bytes(Op op, DType dtype, bool wide_index) {
+  const int value = size_of(in_register(dtype));
+  if (traits(op).typing == Typing::kArgReduction) return 2 * std::max(value, wide_index ? 8 : 4);
+  return op == Op::norm || op == Op::logsumexp ? 2 * value : value;
+}
+
+int row_cell_bytes(const Program& program) {
+  int bytes = 8;
+  for (const ProgramReduction& reduction : program.reductions) {
+    const Node& node = program.node_of(reduction);
+    bytes = std::max(bytes, state_bytes(node.op, program.nodes[node.args[0]].dtype, true));
+  }
+  return bytes;
+}
+
+bool combines_in_rows(const Program& program, const Node& reduction) {
+  return is_in(reduction.dtype, kReal) &&
+         (reduction.op != Op::norm || program.nodes[reduction.args[1]].op == Op::constant);
 }
 
 }  // namespace singe

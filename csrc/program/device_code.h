@@ -9,7 +9,16 @@ namespace singe {
 // lanes of a row at once, and may hold reductions along the row.
 std::string device_code(const Program& program, std::string_view name, bool by_rows);
 
-// Whether code `by_rows` can hold this reduction.
-bool combines_in_rows(const Node& reduction);
+// Whether code `by_rows` can hold this reduction of `program`.
+bool combines_in_rows(const Program& program, const Node& reduction);
+
+// The combiner of kernels/ for a reduction. Only that of a norm depends on `order`.
+std::string_view combiner_name(Op op, double order);
+
+// The size of its state, for values of `dtype`.
+int state_bytes(Op op, DType dtype, bool wide_index);
+
+// The size of a cell of shared memory that holds the state of any of a program's reductions.
+int row_cell_bytes(const Program& program);
 
 }  // namespace singe

@@ -93,8 +93,6 @@ const AroundReduction& split_at_reduction(const Program& program) {
   return memo.get(&program, [&] {
     const NodeId id = program.reductions[0].node;
     const Node& reduction = program.nodes[id];
-    // A register holds 32 bits, and narrower integers would be cut to size after every step.
-    const auto in_register = [](DType dtype) { return size_of(dtype) < 4 ? DType::I32 : dtype; };
     Program prologue = program, epilogue = program;
     end_with(prologue, reduction.args[0], in_register(program.nodes[reduction.args[0]].dtype));
 

@@ -31,6 +31,10 @@ const Hoisted& hoist(const Program& program, int reduction);
 // among its reductions.
 const Program& with_terms_as_outputs(const Program& program, const std::vector<int>& sums);
 
+// The dtype in which a reduction combines values. A register holds 32 bits, and narrower integers
+// would be cut to size after every step.
+inline DType in_register(DType dtype) { return size_of(dtype) < 4 ? DType::I32 : dtype; }
+
 // A program of one reduction, as the two that a reducing kernel runs.
 struct AroundReduction {
   const Program* prologue;  // from the same inputs to what is combined

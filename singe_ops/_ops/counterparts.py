@@ -16,8 +16,10 @@ COUNTERPARTS = {
     **{name: row.autocast for name, row in OPERATIONS.items() if row.autocast},
     **{name: name for name in ("addcdiv", "addcmul")},
     **dict.fromkeys(["rms_norm", "add_rms_norm"], "rms_norm"),
-    "masked_softmax": "softmax.int",
     "linear_cross_entropy": "linear",
+    **dict.fromkeys(["softmax", "masked_softmax"], "softmax.int"),
+    "log_softmax": "log_softmax.int",
+    "layer_norm": "layer_norm",
     "pad": "reflection_pad1d",
 }
 

@@ -91,7 +91,7 @@ def _usual_rule(op: str) -> _Rule:
 
 _RULES: dict[str, _Rule] = {
     **{op: _usual_rule(op) for op in COUNTERPARTS if op in OVERLOADS},
-    **dict.fromkeys(["masked_softmax", "rms_norm"], _cast_first),
+    **dict.fromkeys(["layer_norm", "masked_softmax", "rms_norm"], _cast_first),
     "squared_difference": _squared_difference,
     "add_rms_norm": _add_rms_norm,
     "pad": _pad,

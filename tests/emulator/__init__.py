@@ -64,7 +64,8 @@ def _callback(kernels):
             with _one_launch:
                 kernel = _kernel(source, kernels)
                 threads = ctypes.c_uint.in_dll(kernel, "emulated_threads")
-                fault = _machine().emulated_launch(kernel.emulated_kernel, threads, launch)
+                cluster = ctypes.c_uint.in_dll(kernel, "emulated_cluster")
+                fault = _machine().emulated_launch(kernel.emulated_kernel, launch, threads, cluster)
         except BaseException as error:  # it cannot cross the C++ frames above
             fault = f"{type(error).__name__}: {error}".encode()
         text = fault[: capacity - 1] + b"\0"
@@ -78,7 +79,7 @@ def _callback(kernels):
 def _machine():
     files = {name: (HERE / name).read_text() for name in ("machine.h", "machine.cpp")}
     machine = ctypes.CDLL(_compiled(files, "machine.cpp", MACHINE_FLAGS), ctypes.RTLD_GLOBAL)
-    machine.emulated_launch.argtypes = (ctypes.c_void_p, ctypes.c_uint, ctypes.c_void_p)
+    machine.emulated_launch.argtypes = (ctypes.c_void_p,) * 2 + (ctypes.c_uint,) * 2
     machine.emulated_launch.restype = ctypes.c_char_p
     return machine
 

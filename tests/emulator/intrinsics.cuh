@@ -6,12 +6,13 @@
 
 #define SINGE_FN inline
 #define SINGE_OUTLINED inline
-#define SINGE_KERNEL(name, Kernel, min_blocks)                  \
-  extern "C" const unsigned emulated_threads = singe::kThreads; \
-  extern "C" void emulated_kernel(const void* parameters) {     \
-    Kernel kernel;                                              \
-    memcpy(&kernel, parameters, sizeof kernel);                 \
-    kernel.run();                                               \
+#define SINGE_KERNEL(name, Kernel, min_blocks)                        \
+  extern "C" const unsigned emulated_threads = singe::kThreads;       \
+  extern "C" const unsigned emulated_cluster = singe::kClusterBlocks; \
+  extern "C" void emulated_kernel(const void* parameters) {           \
+    Kernel kernel;                                                    \
+    memcpy(&kernel, parameters, sizeof kernel);                       \
+    kernel.run();                                                     \
   }
 
 #define memcpy __builtin_memcpy
@@ -92,6 +93,13 @@ Words<kBytes> load_shared(u32 offset) {
 template <int kBytes>
 void store_shared(u32 offset, Words<kBytes> words) {
   emulated_store_shared(offset, &words, kBytes);
+}
+
+inline void expect_bytes(u32 barrier, u32 bytes) { store_shared<8>(barrier, {bytes}); }
+inline void sync_cluster() { emulated_sync_cluster(); }
+inline void wait_for_bytes(u32 barrier) { emulated_receive(barrier); }
+inline void store_in_block(u32 block, u32 offset, u64 word, u32 barrier) {
+  emulated_send(block, offset, word, barrier);
 }
 
 template <bool kAhead>

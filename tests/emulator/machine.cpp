@@ -1,4 +1,4 @@
-// Runs a kernel on the host: blocks in turn, and the threads of a block as fibers.
+// Runs a kernel on the host: clusters in turn, and the threads of a cluster as fibers.
 #include "machine.h"
 
 #include <ucontext.h>
@@ -42,25 +42,38 @@ struct Barrier {
   std::vector<unsigned> words[2];
 };
 
+// A word on its way to a block.
+struct Transfer {
+  unsigned offset, barrier;
+  uint64_t word;
+};
+
+struct Block {
+  std::vector<Barrier> barriers;  // of each warp, then of the block
+  std::vector<unsigned char> shared, shared_written;
+  std::vector<Transfer> incoming;
+};
+
 struct Machine {
   const Launch* launch;
   void (*kernel)(const void*);
-  std::vector<Thread> threads;
-  std::vector<Barrier> barriers;  // of each warp, then of the block
-  std::vector<unsigned char> shared, shared_written;
+  std::vector<Thread> threads;  // of the cluster
+  std::vector<Block> blocks;
+  Barrier cluster_barrier;
   ucontext_t scheduler;
-  unsigned block, thread;
+  unsigned block_size, cluster, thread;
   uint64_t progress = 0;
   std::string fault;
 } machine;
 
 Thread& self() { return machine.threads[machine.thread]; }
+Block& own_block() { return machine.blocks[machine.thread / machine.block_size]; }
 void yield() { swapcontext(&self().context, &machine.scheduler); }
 
 void require(bool condition, const char* what) {
   if (condition) return;
-  machine.fault = std::string(what) + " by thread " + std::to_string(machine.thread) +
-                  " of block " + std::to_string(machine.block);
+  machine.fault = std::string(what) + " by thread " + std::to_string(emulated_thread()) +
+                  " of block " + std::to_string(emulated_block());
   yield();  // never to be resumed
 }
 
@@ -80,7 +93,7 @@ void check_global(const void* pointer, unsigned bytes, bool loads, bool is_const
 
 void check_shared(unsigned offset, unsigned bytes) {
   require(offset % bytes == 0, "a misaligned access to shared memory");
-  require(uint64_t(offset) + bytes <= machine.shared.size(), "an access past shared memory");
+  require(uint64_t(offset) + bytes <= own_block().shared.size(), "an access past shared memory");
 }
 
 void thread_main() {
@@ -97,21 +110,38 @@ void start(Thread& thread) {
   makecontext(&thread.context, thread_main, 0);
 }
 
-void run_block() {
+const unsigned* wait_at(Barrier& barrier, unsigned size, unsigned word) {
+  const unsigned round = barrier.round;
+  std::vector<unsigned>& words = barrier.words[round % 2];
+  words.resize(size);
+  words[machine.thread % size] = word;
+  ++machine.progress;
+  if (++barrier.arrived == size) barrier.arrived = 0, ++barrier.round;
+  while (barrier.round == round) yield();
+  return words.data();
+}
+
+void run_cluster() {
   const unsigned count = machine.threads.size();
-  machine.shared_written.assign(machine.shared.size(), false);
-  machine.barriers.assign(count / kWarpSize + 1, {});
+  const std::vector<unsigned char> blank(machine.launch->shared_bytes);
+  std::ranges::fill(
+      machine.blocks,
+      Block{std::vector<Barrier>(machine.block_size / kWarpSize + 1), blank, blank, {}});
+  machine.cluster_barrier = {};
   std::ranges::for_each(machine.threads, start);
   while (!std::ranges::all_of(machine.threads, &Thread::done)) {
     const uint64_t before = machine.progress;
     for (unsigned turn = 0; turn < count && machine.fault.empty(); ++turn) {
       // Both orders are used, so that a missing barrier shows whichever way it points.
-      machine.thread = machine.block % 2 ? count - 1 - turn : turn;
+      machine.thread = machine.cluster % 2 ? count - 1 - turn : turn;
       if (!self().done) swapcontext(&machine.scheduler, &self().context);
     }
     if (machine.fault.empty() && machine.progress == before)
       machine.fault = "a barrier that not all reach";
     if (!machine.fault.empty()) return;
+  }
+  for (const Block& block : machine.blocks) {
+    if (!block.incoming.empty()) machine.fault = "a block that ends before all its words arrive";
   }
 }
 
@@ -120,18 +150,22 @@ void run_block() {
 extern "C" {
 
 // Returns the first fault, or an empty string.
-const char* emulated_launch(void (*kernel)(const void*), unsigned threads, const Launch* launch) {
+const char* emulated_launch(void (*kernel)(const void*), const Launch* launch, unsigned threads,
+                            unsigned cluster_blocks) {
   machine.launch = launch;
   machine.kernel = kernel;
-  machine.fault.clear();
-  machine.shared.resize(launch->shared_bytes);
-  machine.threads.resize(threads);
+  machine.fault =
+      launch->blocks % cluster_blocks ? "a grid that is no whole number of clusters" : "";
+  machine.block_size = threads;
+  machine.blocks.resize(cluster_blocks);
+  machine.threads.resize(threads * cluster_blocks);
   for (Thread& thread : machine.threads) getcontext(&thread.context);
-  // Odd blocks first: nothing may rely on the order.
+  // Odd clusters first: nothing may rely on the order.
+  const int64_t clusters = launch->blocks / cluster_blocks;
   for (const int64_t first : {1, 0}) {
-    for (int64_t block = first; block < launch->blocks && machine.fault.empty(); block += 2) {
-      machine.block = block;
-      run_block();
+    for (int64_t cluster = first; cluster < clusters && machine.fault.empty(); cluster += 2) {
+      machine.cluster = cluster;
+      run_cluster();
     }
   }
   return machine.fault.c_str();
@@ -140,8 +174,10 @@ const char* emulated_launch(void (*kernel)(const void*), unsigned threads, const
 // UBSan calls this before it prints the details.
 void __ubsan_on_report() { machine.fault = "undefined behaviour (see stderr)"; }
 
-unsigned emulated_thread() { return machine.thread; }
-unsigned emulated_block() { return machine.block; }
+unsigned emulated_thread() { return machine.thread % machine.block_size; }
+unsigned emulated_block() {
+  return machine.cluster * machine.blocks.size() + machine.thread / machine.block_size;
+}
 void emulated_wait_for_previous_kernel() { self().may_touch_memory = true; }
 
 void emulated_fail_assertion(const char* condition) {
@@ -149,16 +185,34 @@ void emulated_fail_assertion(const char* condition) {
 }
 
 const unsigned* emulated_exchange(unsigned word, bool whole_block) {
-  Barrier& barrier =
-      whole_block ? machine.barriers.back() : machine.barriers[machine.thread / kWarpSize];
-  const unsigned size = whole_block ? machine.threads.size() : kWarpSize, round = barrier.round;
-  std::vector<unsigned>& words = barrier.words[round % 2];
-  words.resize(size);
-  words[machine.thread % size] = word;
+  std::vector<Barrier>& barriers = own_block().barriers;
+  return whole_block ? wait_at(barriers.back(), machine.block_size, word)
+                     : wait_at(barriers[emulated_thread() / kWarpSize], kWarpSize, word);
+}
+
+void emulated_sync_cluster() { wait_at(machine.cluster_barrier, machine.threads.size(), 0); }
+
+void emulated_send(unsigned block, unsigned offset, unsigned long long word, unsigned barrier) {
+  check_shared(barrier, sizeof word);
+  require(block < machine.blocks.size() && machine.blocks[block].shared_written[barrier],
+          "a word for a barrier that expects none");
+  machine.blocks[block].incoming.push_back({offset, barrier, word});
   ++machine.progress;
-  if (++barrier.arrived == size) barrier.arrived = 0, ++barrier.round;
-  while (barrier.round == round) yield();
-  return words.data();
+}
+
+// A barrier's word is the number of bytes that it still expects.
+void emulated_receive(unsigned barrier) {
+  for (uint64_t expected;; yield()) {
+    emulated_load_shared(&expected, barrier, sizeof expected);
+    std::erase_if(own_block().incoming, [&](const Transfer& transfer) {
+      if (transfer.barrier != barrier) return false;
+      emulated_store_shared(transfer.offset, &transfer.word, sizeof transfer.word);
+      expected -= sizeof transfer.word, ++machine.progress;
+      return true;
+    });
+    emulated_store_shared(barrier, &expected, sizeof expected);
+    if (expected == 0) return;
+  }
 }
 
 void emulated_load(void* to, const void* global, unsigned bytes, bool is_constant) {
@@ -173,15 +227,15 @@ void emulated_store(void* global, const void* from, unsigned bytes) {
 
 void emulated_load_shared(void* to, unsigned offset, unsigned bytes) {
   check_shared(offset, bytes);
-  require(!std::memchr(&machine.shared_written[offset], 0, bytes),
+  require(!std::memchr(&own_block().shared_written[offset], 0, bytes),
           "a load of unwritten shared memory");
-  std::memcpy(to, &machine.shared[offset], bytes);
+  std::memcpy(to, &own_block().shared[offset], bytes);
 }
 
 void emulated_store_shared(unsigned offset, const void* from, unsigned bytes) {
   check_shared(offset, bytes);
-  std::memcpy(&machine.shared[offset], from, bytes);
-  std::memset(&machine.shared_written[offset], 1, bytes);
+  std::memcpy(&own_block().shared[offset], from, bytes);
+  std::memset(&own_block().shared_written[offset], 1, bytes);
 }
 
 void emulated_stage(unsigned offset, const void* global) {
@@ -193,7 +247,7 @@ void emulated_wait_for_staging() {
     unsigned char granule[16] = {};
     emulated_load(granule, staging.from, sizeof granule, false);
     check_shared(staging.offset, sizeof granule);
-    require(!machine.shared_written[staging.offset], "a granule staged twice");
+    require(!own_block().shared_written[staging.offset], "a granule staged twice");
     emulated_store_shared(staging.offset, granule, sizeof granule);
   }
   self().stagings.clear();

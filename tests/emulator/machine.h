@@ -15,6 +15,11 @@ void emulated_store(void* global, const void* from, unsigned bytes);
 void emulated_load_shared(void* to, unsigned offset, unsigned bytes);
 void emulated_store_shared(unsigned offset, const void* from, unsigned bytes);
 
+// Among the blocks of a cluster. A word arrives only when its receiver waits for the barrier.
+void emulated_sync_cluster();
+void emulated_send(unsigned block, unsigned offset, unsigned long long word, unsigned barrier);
+void emulated_receive(unsigned barrier);
+
 // Copies 16 bytes. That happens only when the thread waits for it, as late as a GPU may do it.
 void emulated_stage(unsigned offset, const void* global);
 void emulated_wait_for_staging();

@@ -29,7 +29,7 @@ SAME_NAME = """
     permute transpose add sub mul pow hypot atan2 logaddexp xlogy maximum minimum fmod remainder
     lerp clamp eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor bitwise_left_shift
     bitwise_right_shift where masked_fill sum mean prod nansum amax amin all any logsumexp argmax
-    argmin
+    argmin softmax log_softmax
 """
 NAMES = RENAMED | {name: name for name in SAME_NAME.split()}
 each_label = pytest.mark.parametrize("label", NAMES)

@@ -93,8 +93,9 @@ PATHS = (
         bfloat16,
         out=transposed,
     ),
-    *paths("row_longest", r"Row<", "rms_norm", norm(1, 32768), bfloat16),
-    *paths("row_in_passes", r"Reduce<.*Stream<", "rms_norm", norm(2, 32769), bfloat16),
+    *paths("row_longest_of_block", r"Row<", "rms_norm", norm(1, 16384), bfloat16),
+    *paths("row_cluster", r"Row<", "rms_norm", norm(2, 20000), bfloat16, float64),
+    *paths("row_in_passes", r"Reduce<.*Stream<", "rms_norm", norm(1, 262145), bfloat16),
     *paths("softmax_causal", r"Row<", "masked_softmax", softmax(61, 304, True), bfloat16, float32),
     *paths(
         "softmax_across",
@@ -104,7 +105,8 @@ PATHS = (
         out=ordered(0, 2, 1),
     ),
     *paths("softmax_block", r"Row<", "masked_softmax", softmax(5, 4099)),
-    *paths("softmax_in_passes", r"Reduce<.*Stream<", "masked_softmax", softmax(2, 32769, True)),
+    *paths("softmax_in_passes", r"Reduce<.*Stream<", "masked_softmax", softmax(1, 262145, True)),
+    *paths("softmax_cluster", r"Row<", "masked_softmax", softmax(2, 32769, True)),
     *paths(
         "row_two_outputs",
         r"Row<.*Output<1",

@@ -10,6 +10,7 @@ import torch
 
 import singe_ops
 from singe_ops import _native
+from singe_ops._ops.matvec import Norm, project, rope_append
 from tests.support.nvrtc import needs_nvrtc, new_kernel
 from tests.support.processes import run_python
 from tests.table import gathers
@@ -134,6 +135,31 @@ FAMILIES = {
     "wide_index": ("stream", "add", meta(1 << 33), 1),
     "tile": ("tile", "transpose", meta(999, 777)),
     "row": ("row", "masked_softmax", meta(999, 2048), meta(2048, dtype=torch.bool), 0.5, True),
+    "cluster": ("row", "softmax", meta(999, 32768)),
+    "decode_attention": (
+        "decode_attention",
+        "decode_attention",
+        meta(2, 32, 1, 128),
+        *[meta(2, 8, 999, 128)] * 2,
+        meta(999, dtype=torch.bool),
+    ),
+    "matvec": (
+        "matvec",
+        lambda x, scale, *weights: project(
+            x, weights, [None] * 2, norm=Norm(scale, 0.1), gate="silu"
+        ),
+        meta(1, 2048),
+        meta(2048),
+        *[meta(999, 2048)] * 2,
+    ),
+    "rope_append": (
+        "rope_append",
+        rope_append,
+        *[meta(2, 8, 128)] * 3,
+        *[meta(2, 128)] * 2,
+        *[meta(2, 8, 999, 128)] * 2,
+        meta(2, dtype=torch.int64),
+    ),
     "rotary": ("rotary", "rope", *[meta(2, 8, 999, 128)] * 2, *[meta(999, 128)] * 2),
     "sample": ("sample", "sample", meta(4, 50257)),
     "sample_top_k": (
@@ -162,7 +188,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_90", "sm_100", "sm_120"])
 @pytest.mark.parametrize("case", FAMILIES)
 @needs_nvrtc
 def test_nvrtc_compiles_each_family(case, arch):

@@ -59,10 +59,30 @@ def masked_softmax(draw):
     return Sample(draw.tensor(shape), mask, draw.call.uniform(-2, 2), causal)
 
 
+def layer_norm(draw):
+    x = draw.tensor(rows(draw))
+    weight, bias = (
+        draw.tensor(x.shape[-1:], draw.other_dtype(FLOATS)) if draw.form.chance(0.7) else None
+        for _ in range(2)
+    )
+    # Under a smaller eps, a short row of nearly equal values magnifies the rounding of its mean.
+    return Sample(x, weight, bias, 10 ** draw.call.uniform(-1, 0))
+
+
+def softmax(draw):
+    shape = draw.shape(draw.rank(1))
+    dim = draw.form.randint(-len(shape), len(shape) - 1)
+    draw.allow_for_a_sum_of(shape[dim])
+    return Sample(draw.tensor(shape), dim)
+
+
 SAMPLERS = {
     "rope": rope,
     "_rope_like": rope_like,
     "rms_norm": rms_norm,
     "add_rms_norm": add_rms_norm,
     "masked_softmax": masked_softmax,
+    "layer_norm": layer_norm,
+    "softmax": softmax,
+    "log_softmax": softmax,
 }

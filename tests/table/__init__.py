@@ -6,13 +6,13 @@ singe. `test_table_coverage.py` fails until some sample reaches each of its over
 
 import pytest
 
-from tests.table import attention, elementwise, gathers, movement, programs, reductions
+from tests.table import attention, elementwise, gathers, movement, programs, reductions, rows
 from tests.table.op import Op, Sample
 
 __all__ = ["OPS", "Op", "Sample", "each_op", "op_named"]
 
 OPS = (*movement.OPS, *elementwise.OPS, *reductions.OPS, *attention.OPS, *programs.OPS)
-OPS += gathers.OPS
+OPS += (*gathers.OPS, *rows.OPS)
 
 
 def op_named(label):

@@ -1,0 +1,85 @@
+"""Programs that hold rows: with any combiner, over several dims, and across a cluster."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import singe_ops
+from tests.support.backends import on_kernels
+
+# From a program's line to the same in torch, along the last dim.
+REDUCTIONS = {
+    "logsumexp %1": torch.logsumexp,
+    "argmax %1": torch.argmax,
+    "argmin %1": torch.argmin,
+    "vector_norm %1 %2": lambda x, dim: torch.linalg.vector_norm(x, 2.5, dim),
+    "any %1": torch.any,
+    "all %1": torch.all,
+}
+
+
+def run_as_one_launch(program, *tensors):
+    def function(*tensors):
+        return torch.ops.singe.fused(program, tensors, [])
+
+    assert singe_ops.plan(function, *tensors, arch="sm_90").family == "row"
+    return [result.cpu() for result in function(*tensors)]
+
+
+@on_kernels
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("dtype", "length"), [("float32", 24), ("float64", 1001), ("float32", 17000)]
+)
+def test_every_combiner_in_one_kernel(dtype, length, device):
+    lines = [f"singe-program 2 {dtype}", f"%0 = tensor {dtype}", "%1 = round %0"]
+    lines += ["%2 = constant float64 2.5"]
+    lines += [f"%{n} = {reduction} -1" for n, reduction in enumerate(REDUCTIONS, 3)]
+    lines += ["%9 = sub %1 %3", *(f"output %{n} -1" for n in range(3, 9)), "output %9", ""]
+    x = torch.randn(4, length, dtype=getattr(torch, dtype)) * 3
+    x[1], x[2] = 0, x[2].abs() + 1
+    x[3, [5, length - 1]] = torch.nan
+    whole = x.round().double()
+
+    *results, shifted = run_as_one_launch("\n".join(lines), x.to(device))
+    for result, reduction in zip(results, REDUCTIONS.values(), strict=True):
+        assert_close(result, reduction(whole, -1).to(result.dtype), equal_nan=True)
+    assert_close(shifted, whole.log_softmax(-1).to(x.dtype), equal_nan=True)
+
+
+@on_kernels
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("shape", "order", "dims"),
+    [
+        pytest.param((3, 4, 5, 64), (0, 1, 2, 3), (-2, -1), id="groups_of_planes"),
+        pytest.param((3, 4, 6, 50), (0, 3, 1, 2), (-2, -1), id="groups_of_pixels"),
+        pytest.param((5, 3, 8, 8), (0, 1, 2, 3), (-4, -2, -1), id="a_channel_of_each_sample"),
+        pytest.param((2, 64, 5, 7), (0, 2, 3, 1), (-2, -1), id="rows_side_by_side"),
+        pytest.param((1, 2, 10, 1700), (0, 3, 1, 2), (-2, -1), id="cluster"),
+    ],
+)
+def test_a_row_may_span_several_dims(shape, order, dims, device):
+    program = (
+        "singe-program 2 float32\n%0 = tensor float32\n%1 = tensor float32\n"
+        f"%2 = mean %0 {' '.join(map(str, dims))}\n%3 = sub %0 %2\n%4 = mul %3 %1\n"
+        "output %4\noutput %2\n"
+    )
+    x = torch.empty_permuted(shape, order).normal_()
+    weight = torch.randn(*shape[1:3], 1)
+    centred, mean = run_as_one_launch(program, x.to(device), weight.to(device))
+    expected = x.double().mean(dims, keepdim=True)
+    assert_close(mean, expected.float())
+    assert_close(centred, ((x - expected) * weight).float())
+
+
+@pytest.mark.parametrize(("arch", "launches"), [("sm_80", 3), ("sm_90", 1)])
+def test_a_vocabulary_is_read_once_where_there_are_clusters(arch, launches):
+    logits = torch.empty(64, 262144, dtype=torch.bfloat16, device="meta")
+    assert len(singe_ops.plan("softmax", logits, arch=arch).launches) == launches
+
+
+def test_layer_norm_keeps_a_small_variance_beside_a_large_mean(device):
+    x = 1e4 + torch.randn(4, 1000)
+    exact = torch.nn.functional.layer_norm(x.double(), [1000])
+    assert (singe_ops.layer_norm(x.to(device)).cpu() - exact).abs().max() < 2e-3
