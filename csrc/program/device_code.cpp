@@ -27,71 +27,34 @@ std::vector<bool> find_estimated(const Program& program) {
   return estimated;
 }
 
+// The compiler's time grows with the square of a function's length where many values are alive, as
+// in a backward pass. So a long program is written as sections that are compiled apart. What one
+// leaves for another goes through local memory, to which it would have spilled anyway.
+constexpr size_t kMostUndividedNodes = 1024;
+const size_t kSectionNodes = getenv("SECTION") ? atoi(getenv("SECTION")) : 256;  // knob
+
+// How a node of a program by rows is computed, in the order in which they follow a reduction.
+enum class Loop { kNone, kRows, kLanes };
+
 class Writer {
  public:
-  Writer(const Program& program, std::string_view name)
-      : program_(program), count_(program.nodes.size()), estimated_(find_estimated(program)) {
+  // A scalar program takes one element of each input. One `by_rows` takes a thread's lanes.
+  Writer(const Program& program, bool by_rows)
+      : program_(program), by_rows_(by_rows), estimated_(find_estimated(program)) {
     code_.imbue(std::locale::classic());
+    order_nodes();
+    find_carried();
+  }
+
+  std::string write(std::string_view name) {
     code_ << "struct " << name << " {\n";
     define_functions();
-  }
-
-  // One element in, one element out.
-  std::string scalar_program() {
-    code_ << "  static SINGE_FN void run(";
-    for (size_t i = 0; i < program_.inputs.size(); ++i) {
-      code_ << traits(program_.inputs[i].dtype).device_type << " in" << i << ", ";
-    }
-    for (size_t o = 0; o < program_.outputs.size(); ++o) {
-      code_ << (o ? ", " : "") << type_of(program_.outputs[o].node) << "& out" << o;
-    }
-    code_ << ") {\n";
-    for (NodeId id = 0; id < count_; ++id) define(id);
-    for (size_t o = 0; o < program_.outputs.size(); ++o) {
-      code_ << "    out" << o << " = " << name_of(program_.outputs[o].node) << ";\n";
-    }
-    code_ << "  }\n};\n";
-    return code_.str();
-  }
-
-  // A thread's lanes of its rows in, and out. Between one row reduction and the next there is a
-  // loop over the rows, for what is the same all along each, and then one over the lanes.
-  std::string row_program() {
-    by_rows_ = true;
-    code_ << "  static constexpr u32 kReductions = " << program_.reductions.size()
-          << ", kCellBytes = " << row_cell_bytes(program_) << ";\n\n";
-    code_ << "  template <class RowGroup, int kLanes>\n  static SINGE_FN void "
-             "run(const RowGroup& group";
-    for (size_t i = 0; i < program_.inputs.size(); ++i) {
-      code_ << ", const Lanes<" << traits(program_.inputs[i].dtype).device_type << ", kLanes>& in"
-            << i;
-    }
-    for (size_t o = 0; o < program_.outputs.size(); ++o) {
-      code_ << ", " << type_of(program_.outputs[o].node) << " (&out" << o << ")[kLanes]";
-    }
-    code_ << ") {\n";
-
-    const std::vector<int> depths = find_depths();
-    for (int depth = 0, last = std::ranges::max(depths); depth <= last; ++depth) {
-      std::vector<NodeId> of_rows, of_lanes;
-      for (NodeId id = 0; id < count_; ++id) {
-        if (depths[id] != depth || estimated_[id]) continue;
-        if (program_.nodes[id].reduces()) {
-          define_reduction(id);
-        } else {
-          code_ << "    " << type_of(id) << " v" << id
-                << (varies(id) ? "[kLanes];\n" : "[RowGroup::kRows];\n");
-          (varies(id) ? of_lanes : of_rows).push_back(id);
-        }
-      }
-      open_loop("RowGroup::kRows", of_rows);
-      code_ << "    }\n";
-      open_loop("kLanes", of_lanes);
-      for (size_t o = 0; depth == last && o < program_.outputs.size(); ++o) {
-        code_ << "      out" << o << "[k] = " << name_of(program_.outputs[o].node) << ";\n";
-      }
-      code_ << "    }\n";
-    }
+    by_rows_ ? begin_row_program() : begin_scalar_program();
+    order_.size() > kMostUndividedNodes ? write_sections() : write_nodes(order_);
+    begin(by_rows_ ? Loop::kLanes : Loop::kNone);
+    for (int o = 0; const ProgramOutput& output : program_.outputs)
+      code_ << "    out" << o++ << (by_rows_ ? "[k] = " : " = ") << name_of(output.node) << ";\n";
+    begin(Loop::kNone);
     code_ << "  }\n};\n";
     return code_.str();
   }
@@ -99,15 +62,20 @@ class Writer {
  private:
   std::string_view type_of(NodeId id) const { return traits(program_.nodes[id].dtype).device_type; }
 
-  std::string name_of(NodeId id) const {
-    return std::string("v")
-        .append(std::to_string(id))
-        .append(!by_rows_    ? ""
-                : varies(id) ? "[k]"
-                             : "[k % RowGroup::kRows]");
+  std::string variable_of(NodeId id) const {
+    return std::string(carried_[id] ? "carried.v" : "v").append(std::to_string(id));
   }
 
-  bool varies(NodeId id) const { return program_.extents[id] == Extent::kElement; }
+  std::string name_of(NodeId id) const {
+    return variable_of(id).append(!by_rows_                     ? ""
+                                  : loop_of(id) == Loop::kLanes ? "[k]"
+                                                                : "[k % RowGroup::kRows]");
+  }
+
+  Loop loop_of(NodeId id) const {
+    if (!by_rows_ || program_.nodes[id].reduces()) return Loop::kNone;
+    return program_.extents[id] == Extent::kElement ? Loop::kLanes : Loop::kRows;
+  }
 
   static bool has_expression(Op op) { return !traits(op).device.empty() && !traits(op).reduces(); }
 
@@ -125,26 +93,105 @@ class Writer {
     }
   }
 
-  // For each node, the reductions that must come before it, one after another.
-  std::vector<int> find_depths() const {
-    std::vector<int> depths(count_);
-    for (NodeId id = 0; id < count_; ++id) {
-      const Node& node = program_.nodes[id];
-      for (const NodeId argument : node.arguments())
-        depths[id] = std::max(depths[id], depths[argument] + node.reduces());
-    }
-    return depths;
+  void begin_scalar_program() {
+    code_ << "  static SINGE_FN void run(";
+    for (int i = 0; const ProgramInput& input : program_.inputs)
+      code_ << traits(input.dtype).device_type << " in" << i++ << ", ";
+    for (size_t o = 0; o < program_.outputs.size(); ++o)
+      code_ << (o ? ", " : "") << type_of(program_.outputs[o].node) << "& out" << o;
+    code_ << ") {\n";
   }
 
-  void open_loop(std::string_view count, const std::vector<NodeId>& nodes) {
-    code_ << "#pragma unroll\n    for (int k = 0; k < " << count << "; ++k) {\n";
-    for (const NodeId id : nodes) define(id);
+  void begin_row_program() {
+    code_ << "  static constexpr u32 kReductions = " << program_.reductions.size()
+          << ", kCellBytes = " << row_cell_bytes(program_) << ";\n\n"
+          << "  template <class RowGroup, int kLanes>\n"
+          << "  static SINGE_FN void run(const RowGroup& group";
+    for (int i = 0; const ProgramInput& input : program_.inputs)
+      code_ << ", const Lanes<" << traits(input.dtype).device_type << ", kLanes>& in" << i++;
+    for (int o = 0; const ProgramOutput& output : program_.outputs)
+      code_ << ", " << type_of(output.node) << " (&out" << o++ << ")[kLanes]";
+    code_ << ") {\n";
+  }
+
+  // By the number of reductions that must come before each, one after another.
+  void order_nodes() {
+    std::vector<int> depths;
+    for (NodeId id = 0; const Node& node : program_.nodes) {
+      int& depth = depths.emplace_back();
+      for (const NodeId argument : node.arguments())
+        depth = std::max(depth, depths[argument] + node.reduces());
+      if (!estimated_[id]) order_.push_back(id);
+      ++id;
+    }
+    std::ranges::stable_sort(order_, {},
+                             [&](NodeId id) { return std::pair(depths[id], loop_of(id)); });
+  }
+
+  void find_carried() {
+    carried_.resize(program_.nodes.size());
+    if (order_.size() <= kMostUndividedNodes) return;
+    std::vector<size_t> sections(program_.nodes.size());
+    for (size_t place = 0; const NodeId id : order_) {
+      sections[id] = place++ / kSectionNodes;
+      const Node& node = program_.nodes[id];
+      const Node& reader = is_estimate(node) ? program_.nodes[node.args[0]] : node;
+      for (const NodeId argument : reader.arguments()) {
+        if (sections[argument] != sections[id]) carried_[argument] = true;
+      }
+    }
+    for (const ProgramOutput& output : program_.outputs) carried_[output.node] = true;
+  }
+
+  bool is_estimate(const Node& node) const {
+    return node.op == Op::cast && estimated_[node.args[0]];
+  }
+
+  void write_sections() {
+    code_ << "    struct {\n";
+    for (const NodeId id : order_) {
+      if (carried_[id]) declare(id);
+    }
+    code_ << "    } carried;\n";
+    for (size_t first = 0; first < order_.size(); first += kSectionNodes) {
+      code_ << "    [&]() __attribute__((noinline)) {\n";
+      write_nodes(std::span(order_).subspan(first, std::min(kSectionNodes, order_.size() - first)));
+      code_ << "    }();\n";
+    }
+  }
+
+  void write_nodes(std::span<const NodeId> nodes) {
+    for (const NodeId id : nodes) {
+      if (!carried_[id]) declare(id);
+    }
+    for (const NodeId id : nodes) {
+      begin(loop_of(id));
+      program_.nodes[id].reduces() ? define_reduction(id) : define(id);
+    }
+    begin(Loop::kNone);
+  }
+
+  void begin(Loop loop) {
+    if (loop == loop_) return;
+    if (loop_ != Loop::kNone) code_ << "    }\n";
+    if ((loop_ = loop) == Loop::kNone) return;
+    code_ << "#pragma unroll\n    for (int k = 0; k < "
+          << (loop == Loop::kLanes ? "kLanes" : "RowGroup::kRows") << "; ++k) {\n";
+  }
+
+  void declare(NodeId id) {
+    if (program_.nodes[id].reduces()) {
+      code_ << "    Lanes<" << type_of(id) << ", RowGroup::kRows> v" << id << ";\n";
+    } else {
+      constexpr std::string_view kSizes[] = {"", "[RowGroup::kRows]", "[kLanes]"};
+      code_ << "    " << type_of(id) << " v" << id << kSizes[int(loop_of(id))] << ";\n";
+    }
   }
 
   void define_reduction(NodeId id) {
     const Node& node = program_.nodes[id];
     const double order = node.op == Op::norm ? constant_value(program_.nodes[node.args[1]]) : 0;
-    code_ << "    const auto v" << id << " = group.template reduce<" << reductions_++ << ", "
+    code_ << "    " << variable_of(id) << " = group.template reduce<" << reductions_++ << ", "
           << combiner_name(node.op, order) << "<"
           << traits(in_register(program_.nodes[node.args[0]].dtype)).device_type << ">, "
           << type_of(id) << ">(";
@@ -160,15 +207,13 @@ class Writer {
   }
 
   void define(NodeId id) {
-    if (estimated_[id]) return;
     const Node& node = program_.nodes[id];
-    by_rows_ ? code_ << "      " : code_ << "    const " << type_of(id) << " ";
-    code_ << name_of(id) << " = ";
+    code_ << "    " << name_of(id) << " = ";
     if (node.op == Op::input) {
       code_ << "in" << node.payload << (by_rows_ ? "[k]" : "");
     } else if (node.op == Op::constant) {
       write_constant(node);
-    } else if (node.op == Op::cast && estimated_[node.args[0]]) {
+    } else if (is_estimate(node)) {
       const Node& function = program_.nodes[node.args[0]];
       code_ << "estimate::rounded<" << type_of(id) << ", estimate::" << traits(function.op).name
             << ">";
@@ -191,9 +236,11 @@ class Writer {
   }
 
   const Program& program_;
-  const NodeId count_;
+  const bool by_rows_;
   const std::vector<bool> estimated_;
-  bool by_rows_ = false;
+  std::vector<NodeId> order_;
+  std::vector<bool> carried_;  // from one section to another
+  Loop loop_ = Loop::kNone;    // that is open
   int reductions_ = 0;
   std::ostringstream code_;
 };
@@ -201,8 +248,7 @@ class Writer {
 }  // namespace
 
 std::string device_code(const Program& program, std::string_view name, bool by_rows) {
-  Writer writer(program, name);
-  return by_rows ? writer.row_program() : writer.scalar_program();
+  return Writer(program, by_rows).write(name);
 }
 
 std::string_view combiner_name(Op op, double order) {

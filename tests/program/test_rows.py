@@ -83,3 +83,27 @@ def test_layer_norm_keeps_a_small_variance_beside_a_large_mean(device):
     x = 1e4 + torch.randn(4, 1000)
     exact = torch.nn.functional.layer_norm(x.double(), [1000])
     assert (singe_ops.layer_norm(x.to(device)).cpu() - exact).abs().max() < 2e-3
+
+
+@on_kernels
+@pytest.mark.parametrize("middle", ["neg {}", "mean {} -1"])
+def test_a_long_program_runs_in_sections(middle, device):
+    """Its backward pass is long enough, and reads each value of the forward one again."""
+    steps = ["mul {} %1", "sin {}"] * 90 + [middle, "add {} %0"] + ["mul {} %1", "sin {}"] * 90
+    lines = [f"%{n + 2} = {step.format(f'%{n + 1 if n else 0}')}" for n, step in enumerate(steps)]
+    header = ["singe-program 2 float64", "%0 = tensor float64", "%1 = tensor float64"]
+    program = "\n".join([*header, *lines, f"output %{len(steps) + 1}", ""])
+
+    def in_torch(x, y):
+        value = x
+        for half in range(2):
+            for _ in range(90):
+                value = (value * y).sin()
+            if half == 0:
+                value = x + (value.mean(-1, keepdim=True) if "mean" in middle else -value)
+        return value
+
+    x, y = (1 + torch.rand(2, 3, 8, dtype=torch.float64) / 9).requires_grad_()
+    (result,) = torch.ops.singe.fused(program, [x.to(device), y.to(device)], [])
+    expected = torch.autograd.grad(in_torch(x, y).sum(), [x, y])
+    assert_close(torch.autograd.grad(result.sum(), [x, y]), expected, atol=0, rtol=1e-9)
