@@ -1,6 +1,5 @@
 // Registers every op. Each of these functions is in the file of its name.
 #include "dispatch/definition.h"
-#include "plan/knobs.h"
 
 namespace singe {
 
@@ -45,7 +44,6 @@ TORCH_LIBRARY_FRAGMENT(_singe, library) {
   Registry registry(library);
   define_matvec(registry);
   define_rope_append(registry);
-  library.def("tune", [](std::vector<int64_t> values) { std::ranges::copy(values, knobs); });
 }
 
 }  // namespace singe

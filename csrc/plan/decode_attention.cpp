@@ -3,7 +3,6 @@
 #include <bit>
 #include <limits>
 
-#include "plan/knobs.h"
 #include "program/algebra.h"
 
 namespace singe {
@@ -38,7 +37,6 @@ void lift(DecodeAttention& a, Bindings& bindings) {
                        std::bit_cast<int64_t>(a.softcap.value_or(0))});
   for (View* view : {&a.q, &a.k, &a.v, &a.out}) bindings.lift(*view);
   for (OptionalHeads* optional : {&a.mask, &a.lengths, &a.sinks}) lift(*optional, bindings);
-  knobs_to_key(bindings);
 }
 
 void plan(const DecodeAttention& a, const Target& target, std::vector<Launch>& launches) {
@@ -71,13 +69,12 @@ void plan(const DecodeAttention& a, const Target& target, std::vector<Launch>& l
   // One large block on each multiprocessor leaves the fewest to merge. Smaller ones spread a short
   // cache further, and let more groups run at once.
   const bool is_long = groups * keys >= target.multiprocessors * resident_warps * kKeysOfWarp;
-  const int wanted_warps =
-      knob(9, is_long && groups <= target.multiprocessors ? resident_warps : 8);
+  const int wanted_warps = is_long && groups <= target.multiprocessors ? resident_warps : 8;
   const int warps = std::bit_floor<uint64_t>(std::min(wanted_warps, kMaxSharedBytes / warp_bytes));
   launch.resident_blocks = resident_warps / warps;
   // A second wave of blocks would cost about 5 µs on an H100, so there are only as many as fit.
   const int64_t splits =
-      std::clamp<int64_t>(target.multiprocessors * knob(13, launch.resident_blocks) / groups, 1,
+      std::clamp<int64_t>(target.multiprocessors * launch.resident_blocks / groups, 1,
                           divide_up(keys, warps * kKeysOfWarp));
 
   launch.threads = warps * kWarpSize;

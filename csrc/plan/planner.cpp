@@ -2,7 +2,6 @@
 
 #include <bit>
 
-#include "plan/knobs.h"
 #include "plan/operand.h"
 #include "plan/split.h"
 #include "plan/strategies.h"
@@ -48,7 +47,6 @@ Launch plan_map(Problem& problem, const Target& target) {
 void lift(Problem& problem, Bindings& bindings) {
   bindings.add_to_key({std::bit_cast<int64_t>(problem.program), problem.rank(),
                        std::bit_cast<int64_t>(problem.order)});
-  if (knobs[15]) bindings.add_to_key({knobs[15]});
   for (const Dim& dim : problem.dims) {
     bindings.add_to_key({dim.size, static_cast<int>(dim.role)});
     if (dim.role != Role::kPlain) bindings.add_to_key({dim.before, dim.source_size, dim.position});

@@ -1,6 +1,5 @@
 #include <bit>
 
-#include "plan/knobs.h"
 #include "plan/operand.h"
 #include "plan/planner.h"
 #include "plan/reuse.h"
@@ -72,7 +71,7 @@ int cluster_cell_bytes(const Program& program, int threads) {
 }
 
 int most_cluster_blocks(const Program& program, const Target& target) {
-  const int blocks = knob(4, target.cluster_blocks());
+  const int blocks = target.cluster_blocks();
   return cluster_cell_bytes(program, blocks * kMaxThreads) <= kMaxSharedBytes ? blocks : 1;
 }
 
@@ -174,16 +173,15 @@ Launch plan_row(Problem& problem, const Target& target) {
                                       : std::min(kPacksInFlight * widest, kMaxLanes);
   // Every thread merges each row of its packs, so for wide ones fewer threads hold more each.
   const int most_threads = rows_of_pack >= 8 && !small ? kMaxThreads / 2 : kMaxThreads;
-  const bool is_long = length >= knob(2, kShortestRowOfCluster) && !transposed && !across && !sums;
+  const bool is_long = length >= kShortestRowOfCluster && !transposed && !across && !sums;
   const int most_blocks = is_long ? most_cluster_blocks(*problem.program, target) : 1;
-  const int slots_each = small ? 1 : (most_blocks > 1 ? knob(3, kMaxLanes) : held) / width;
-  const int lanes =
-      threads_for(slots, std::max(slots_each, 1), most_blocks * most_threads / spacing);
+  const int slots_each = small ? 1 : (most_blocks > 1 ? kMaxLanes : held) / width;
+  const int lanes = threads_for(slots, slots_each, most_blocks * most_threads / spacing);
   const int needed = divide_up(slots, lanes),
             unroll = small ? std::bit_ceil(unsigned(needed)) : needed;
 
   const int cluster = launch.cluster_blocks =
-      lanes < kMaxThreads ? 1 : std::min<int>(lanes / knob(1, kClusterThreads), most_blocks);
+      lanes < kMaxThreads ? 1 : std::min<int>(lanes / kClusterThreads, most_blocks);
   launch.threads = std::max(lanes * spacing / cluster, small ? 256 : 128);
   launch.blocks = divide_up(groups, launch.threads * cluster / lanes) * cluster;
   launch.width = width;
@@ -194,7 +192,7 @@ Launch plan_row(Problem& problem, const Target& target) {
   if (lanes * spacing > kWarpSize)
     launch.shared_bytes = (1 + sums) * cell_bytes(*problem.program, rows_of_pack * spacing);
   if (cluster > 1) {
-    launch.resident_blocks = knob(5, kMaxThreads) / launch.threads;
+    launch.resident_blocks = kMaxThreads / launch.threads;
     launch.shared_bytes = cluster_cell_bytes(*problem.program, lanes);
   }
   launch.put_index(row_slots);

@@ -30,8 +30,7 @@ std::vector<bool> find_estimated(const Program& program) {
 // The compiler's time grows with the square of a function's length where many values are alive, as
 // in a backward pass. So a long program is written as sections that are compiled apart. What one
 // leaves for another goes through local memory, to which it would have spilled anyway.
-constexpr size_t kMostUndividedNodes = 1024;
-const size_t kSectionNodes = getenv("SECTION") ? atoi(getenv("SECTION")) : 256;  // knob
+constexpr size_t kMostUndividedNodes = 1024, kSectionNodes = 512;
 
 // How a node of a program by rows is computed, in the order in which they follow a reduction.
 enum class Loop { kNone, kRows, kLanes };

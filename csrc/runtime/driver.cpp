@@ -48,7 +48,6 @@ struct Driver {
   SINGE_IMPORT(cuLibraryUnload, Result(void*));
   SINGE_IMPORT(cuLibraryGetKernel, Result(KernelHandle*, void*, const char*));
   SINGE_IMPORT(cuKernelGetFunction, Result(void**, KernelHandle));
-  SINGE_IMPORT(cuKernelSetAttribute, Result(int, int, KernelHandle, int));  // knob
   SINGE_IMPORT(cuLaunchKernelEx, Result(const LaunchConfig*, KernelHandle, void**, void**));
 
   int version = 0;  // 12010 for CUDA 12.1
@@ -141,7 +140,6 @@ KernelHandle load_kernel(const Gpu& gpu, const std::string& image, const std::st
   std::unique_ptr<void, Result (*)(void*)> unload_on_error(library, driver().cuLibraryUnload);
   check(driver().cuLibraryGetKernel(&kernel, library, name.c_str()), "finding a kernel");
   check(driver().cuKernelGetFunction(&function, kernel), "loading a kernel");
-  if (gpu.architecture == 90) driver().cuKernelSetAttribute(14, 1, kernel, gpu.ordinal);  // knob
   unload_on_error.release();
   return kernel;
 }
