@@ -37,7 +37,7 @@ def causal_softmax(x):
 # Ours, the expression that a model would have, and the shapes of the inputs.
 REPLACEMENTS = {
     "rms_norm": (singe_ops.rms_norm, llama_rms_norm, [(32, 1024), (1024,)]),
-    "rms_norm_in_passes": (singe_ops.rms_norm, llama_rms_norm, [(2, 40000), (40000,)]),
+    "rms_norm_in_passes": (singe_ops.rms_norm, llama_rms_norm, [(2, 270_000), (270_000,)]),
     "add_rms_norm": (
         lambda x, residual, weight: singe_ops.add_rms_norm(x, residual, weight)[0],
         lambda x, residual, weight: llama_rms_norm(x + residual, weight),
@@ -56,7 +56,7 @@ REPLACEMENTS = {
     "softmax_in_passes": (
         lambda x: singe_ops.masked_softmax(x, None, 0.3, True),
         causal_softmax,
-        [(2, 40000)],
+        [(2, 270_000)],
     ),
     "swiglu": (singe_ops.swiglu, lambda gate, up: F.silu(gate) * up, [(32, 512)] * 2),
     "geglu": (singe_ops.geglu, lambda x, up: F.gelu(x, approximate="tanh") * up, [(32, 512)] * 2),

@@ -58,10 +58,11 @@ X, ROW, COLUMN = (512, 256), (256,), (512, 1)
         # The first Stream of each converts a tensor of the result's size.
         (lambda x: singe_ops.logsumexp(x, 1), [X], ["Stream", "Stream"]),
         (lambda x: singe_ops.vector_norm(x, 2, 1), [X], ["Stream", "Stream"]),
-        # Ties are counted as the gradient is written, if they lie along one dim.
+        # Ties are counted as the gradient is written, if a row group can hold them all.
         (lambda x: singe_ops.amax(x, 1), [X], ["Row"]),
         (lambda x: singe_ops.amin(x, 0), [X], ["Row"]),
-        (singe_ops.amax, [X], ["Reduce", "Stream"]),
+        (singe_ops.amax, [X], ["Row"]),
+        (singe_ops.amax, [(1024, 512)], ["Reduce", "Stream"]),
     ],
 )
 def test_launches(function, shapes, families):

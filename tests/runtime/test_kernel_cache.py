@@ -155,9 +155,9 @@ FAMILIES = {
     "rope_append": (
         "rope_append",
         rope_append,
-        *[meta(2, 8, 128)] * 3,
-        *[meta(2, 128)] * 2,
-        *[meta(2, 8, 999, 128)] * 2,
+        *[meta(2, 8, 1, 128)] * 3,
+        *[meta(2, 1, 64)] * 2,
+        *[meta(2, 8, 999, 128) for _ in range(2)],
         meta(2, dtype=torch.int64),
     ),
     "rotary": ("rotary", "rope", *[meta(2, 8, 999, 128)] * 2, *[meta(999, 128)] * 2),
