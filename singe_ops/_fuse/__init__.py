@@ -1,9 +1,10 @@
-"""Turns a Python function into a program for `singe::fused`.
+"""Turns a Python function into calls of `singe::fused`.
 
 `traces` keeps a function's traces and picks one for each call. `tracing` makes a trace: it runs
-the function under a `tracer`, on stand-ins whose operations `rules` writes to a `graph`. All that a
-trace assumes, and all arithmetic among numbers, is a `host` program that runs before each launch.
-A call like the one before it takes a `shortcut`.
+the function under a `tracer`, on stand-ins whose operations `rules`, `views` and `composites` write
+to a `graph`. A `schedule` cuts that into programs, with the host's `steps` around them. All that a
+trace assumes, and all arithmetic among numbers, is a `host` program that runs before those. A call
+like the one before it takes a `shortcut`.
 """
 
 from collections.abc import Callable
@@ -15,11 +16,12 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 def fuse(fn: _F) -> _F:
-    """Turns `fn`, an elementwise function of tensors and numbers, into one kernel.
+    """Turns `fn`, a function of tensors and numbers, into one kernel, or as few as it can.
 
-    `fn` is written in ordinary torch. It may have many inputs and outputs, update inputs in place,
-    and end in a reduction. It is traced once for each combination of dtypes and ranks; sizes and
-    number arguments are run-time parameters. Its backward pass is fused too.
+    `fn` is written in ordinary torch: elementwise work, reductions, views, gathers and dropout,
+    with many inputs and outputs, and updates in place. It is traced once for each combination of
+    dtypes and ranks; sizes and number arguments are run-time parameters. Its backward pass is
+    fused too.
 
     For a module, it returns a module that shares the parameters, buffers and hooks of `fn`.
 
