@@ -1,17 +1,21 @@
 """Decoder layers, with the residual add after attention fused into the next norm.
 
-The add after the MLP stays apart, since its sum is the layer's result, which hooks may see.
+In training, the add after the MLP is part of its last matmul. Under autocast, the norms of a
+float32 model write the dtype that the projections take.
 """
 
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from singe_ops._fuse import fuse
 from singe_ops._transformers.attention import Attention
+from singe_ops._transformers.autocast import autocast_dtype
 from singe_ops._transformers.generation.cache import GraphCache
+from singe_ops._transformers.linear import is_plain_linear
 from singe_ops._transformers.mlp import GatedMLP
-from singe_ops._transformers.norm import Norm, add_and_norm
+from singe_ops._transformers.norm import Norm
 from singe_ops._transformers.replacement import Kinds, Replacement
 
 
@@ -59,14 +63,28 @@ class DecoderLayer(Replacement):
 
     def fused_forward(self, x: Tensor, /, **options: Any) -> Any:
         children, variant = self._modules, self.variant
-        normed = children[variant.before_attention](x) if variant.before_attention else x
-        attended, _ = children["self_attn"](hidden_states=normed, **options)
+        attention, mlp = children["self_attn"], children["mlp"]
+        normed = x
+        if variant.before_attention:
+            normed = _norm_for(attention, children[variant.before_attention], x)
+        attended, _ = attention(hidden_states=normed, **options)
         attended = self._end_branch(attended, variant.after_attention)
-        if variant.before_mlp:
-            normed, x = add_and_norm(children[variant.before_mlp], attended, x)
-        else:
+
+        norm = children[variant.before_mlp] if variant.before_mlp else None
+        if norm is None:
             normed = x = x + attended
-        fed = children["mlp"](normed)
+        elif dtype := _narrow_input_dtype(mlp, norm, x):
+            normed, x = norm.narrowed(dtype, x, attended)
+        elif _is_unseen(norm, Norm) and norm.can_add(attended, x):
+            normed, x = norm.norm_and_sum(attended, x)
+            ends_plainly = not (variant.after_mlp or variant.scales_branches)
+            if ends_plainly and not variant.mlp_returns_scores and _is_unseen(mlp, GatedMLP):
+                return mlp.add_onto(x, normed)
+        else:
+            x = x + attended
+            normed = norm(x)
+
+        fed = mlp(normed)
         if variant.mlp_returns_scores:
             fed, _ = fed
         return x + self._end_branch(fed, variant.after_mlp)
@@ -109,6 +127,31 @@ class DecoderLayer(Replacement):
 
 
 GemmaDecoderLayer = DecoderLayer  # Pickles of earlier releases name it.
+
+
+def _is_unseen(module: Any, kind: type[Replacement]) -> bool:
+    return isinstance(module, kind) and module.may_be_fused_away()
+
+
+def _norm_for(branch: Any, norm: Any, x: Tensor) -> Any:
+    dtype = _narrow_input_dtype(branch, norm, x)
+    return norm.narrowed(dtype, x) if dtype else norm(x)
+
+
+def _narrow_input_dtype(branch: Any, norm: Any, x: Tensor) -> torch.dtype | None:
+    """The dtype to which autocast would cast `norm(x)` for each projection, if only they see it."""
+    if x.dtype != torch.float32 or torch.compiler.is_compiling():  # Inductor fuses the casts.
+        return None
+    dtype = autocast_dtype(x)
+    if dtype is None or not _is_unseen(norm, Norm):
+        return None
+    if _is_unseen(branch, Attention):
+        names = branch._projections()
+    elif _is_unseen(branch, GatedMLP):
+        names = branch.variant.inputs
+    else:
+        return None
+    return dtype if all(is_plain_linear(branch._modules[name]) for name in names) else None
 
 
 @fuse

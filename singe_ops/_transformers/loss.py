@@ -23,7 +23,8 @@ from singe_ops._transformers.deferred_logits import (
 from singe_ops._transformers.fingerprint import undecorated
 from singe_ops._transformers.guard import Function, Guard
 from singe_ops._transformers.known_code import UnrecognisedError
-from singe_ops._transformers.replacement import change_class, is_unobserved
+from singe_ops._transformers.linear import LINEAR_CODE, is_plain_linear
+from singe_ops._transformers.replacement import change_class
 
 
 def patch_losses(root: nn.Module, keep_logits: bool) -> dict[str, str]:
@@ -128,7 +129,6 @@ class _SkippingLogits:
     _head_name: ClassVar[str]
     _deferring_forward: ClassVar[Callable[..., Any]]
     """The `forward` of `with_logits` whose code was read."""
-    _linear_guard: ClassVar[Guard]
 
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
         # Pickle finds classes by name, and this one has none of its own.
@@ -139,16 +139,10 @@ class _SkippingLogits:
         head = getattr(self, self._head_name)
         if self.with_logits.forward is not type(self)._deferring_forward:
             return "something else has replaced its forward"
-        if type(head) is not nn.Linear or not self._linear_guard.holds():
-            return "its head is not a plain nn.Linear"
-        if not is_unobserved(head):
-            return "its head has a hook"
-        # A quantised or sharded weight is a subclass of tensor.
-        if (
-            type(head.weight) not in (nn.Parameter, Tensor)
-            or head.weight.dtype not in _LOGIT_DTYPES
-        ):
-            return "the weight of its head is not a plain tensor of at most 32-bit floats"
+        if not is_plain_linear(head):
+            return "its head is not a plain nn.Linear, or has a hook"
+        if head.weight.dtype not in _LOGIT_DTYPES:
+            return f"its head is in {head.weight.dtype}"
         return None
 
 
@@ -173,7 +167,6 @@ def _subclass(cls: Any, stock_forward: Callable[..., Any]) -> Any:
         "with_logits": cls,
         "_head_name": head_name,
         "_deferring_forward": stock_forward,
-        "_linear_guard": Guard(Function(nn.Linear, "forward"), Function(nn.functional, "linear")),
     }
     return type(cls.__name__, (_SkippingLogits, cls), namespace)
 
@@ -183,7 +176,7 @@ def _skipping_logits(model: Any) -> Any:
     if not isinstance(model, _SkippingLogits):
         cls: Any = type(model)
         change_class(model, _subclass(cls, cls.forward))
-    model._linear_guard.check()
+    LINEAR_CODE.check()
     return model
 
 

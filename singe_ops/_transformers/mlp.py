@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import GELUActivation, GELUTanh, SiLUActivation
 
+from singe_ops._transformers.down_projection import can_recompute, gate_and_project
 from singe_ops._transformers.guard import Function, Guard
 from singe_ops._transformers.known_code import UnrecognisedError
+from singe_ops._transformers.linear import LINEAR_CODE
 from singe_ops._transformers.projection import Gate, gated, project
 from singe_ops._transformers.replacement import Replacement, is_unobserved
 
@@ -51,15 +53,24 @@ class GatedMLP(Replacement):
     def adapt(cls) -> None:
         super().adapt()
         read_activations()
+        LINEAR_CODE.check()
 
     def fused_forward(self, x: Tensor) -> Any:
+        return self.add_onto(None, x)
+
+    def add_onto(self, residual: Tensor | None, x: Tensor) -> Any:
+        """`residual + self(x)`, which may overwrite `residual`."""
         children, variant = self._modules, self.variant
         activation = getattr(self, variant.activation)
         gate = gate_for(activation)
         if gate is None or not is_unobserved(activation):
-            return self.stock.forward(self, x)
-        projected = [children[name](x) for name in variant.inputs]
-        return children[variant.output](gated(gate, projected))
+            result = self.stock.forward(self, x)
+        else:
+            projected = [children[name](x) for name in variant.inputs]
+            if can_recompute(children[variant.output], projected[0]):
+                return gate_and_project(gate, projected, children[variant.output], residual)
+            result = children[variant.output](gated(gate, projected))
+        return result if residual is None else residual + result
 
     def decoding_obstacle(self) -> str | None:
         if gate_for(getattr(self, self.variant.activation)) is None:

@@ -3,8 +3,9 @@
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from singe_ops._fuse import fuse
 from singe_ops._ops import attention, matvec
 from singe_ops._transformers.autocast import ignoring_autocast
 from singe_ops._transformers.guard import Function
@@ -71,12 +72,19 @@ class Norm(Replacement):
             x = x.to(torch.promote_types(x.dtype, weight.dtype))
         return rms_norm(x, weight, eps, offset)
 
+    def can_add(self, x: Tensor, residual: Tensor) -> bool:
+        """Whether `norm_and_sum` takes these."""
+        weight, _, _ = _arguments(self, self.variant)
+        promotes = self.variant.promotes and weight.dtype != x.dtype
+        return x.dtype == residual.dtype and x.shape == residual.shape and not promotes
+
     def norm_and_sum(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        weight, eps, offset = _arguments(self, self.variant)
-        if self.variant.promotes and weight.dtype != x.dtype:
-            total = residual + x
-            return self.fused_forward(total), total
-        return add_rms_norm(x, residual, weight, eps, offset)
+        """The backward pass does not read the sum, so that may be overwritten."""
+        return add_rms_norm(x, residual, *_arguments(self, self.variant))
+
+    def narrowed(self, dtype: torch.dtype, x: Tensor, branch: Tensor | None = None) -> Any:
+        """The norm of a float32 `x + branch` in `dtype`, and that sum if there is a `branch`."""
+        return _narrowed_norm(x, branch, *_arguments(self, self.variant), dtype)
 
     def as_prologue(self) -> matvec.Norm:
         return matvec.Norm(*_arguments(self, self.variant))
@@ -85,13 +93,19 @@ class Norm(Replacement):
 GemmaNorm = Norm  # Pickles of earlier releases name it.
 
 
-def add_and_norm(norm: nn.Module, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-    """`norm(residual + x)` and the sum, in one pass unless something else needs the call."""
-    is_alike = x.dtype == residual.dtype and x.shape == residual.shape
-    if is_alike and isinstance(norm, Norm) and norm.may_be_fused_away():
-        return norm.norm_and_sum(x, residual)
-    total = residual + x
-    return norm(total), total
+@fuse
+def _narrowed_norm(
+    x: Tensor,
+    branch: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    offset: float,
+    dtype: torch.dtype,
+) -> Tensor | tuple[Tensor, Tensor]:
+    total = x if branch is None else x + branch
+    normed = total * ((total * total).mean(-1, keepdim=True) + eps).rsqrt()
+    normed = (normed if weight is None else normed * (weight.float() + offset)).to(dtype)
+    return normed if branch is None else (normed, total)
 
 
 def _arguments(norm: Any, variant: _Variant) -> tuple[Any, float, float]:
