@@ -15,6 +15,7 @@ from tests.support.losses import (
     IGNORED,
     assert_as_accurate,
     eager_head,
+    eager_loss,
     loss_and_gradients,
     targets,
 )
@@ -74,11 +75,11 @@ def test_the_error_does_not_grow_with_the_number_of_chunks(device, reduction):
 @on("cuda")
 @pytest.mark.parametrize("upstream", [1.0, 0.37])
 @pytest.mark.parametrize(
-    ("tokens", "classes"), [(300, 70_001), (3000, 70_001), (8192, 66_000), (12_500, 66_000)]
+    ("tokens", "classes"), [(300, 35_001), (5000, 35_001), (8192, 34_000), (12_500, 34_000)]
 )
 def test_large_heads_in_one_two_and_more_chunks(device, tokens, classes, upstream):
     functions = both(linear_cross_entropy, targets((tokens,), classes, device))
-    tensors = head((tokens,), 1024, classes, torch.bfloat16, device)[:2]
+    tensors = head((tokens,), 2048, classes, torch.bfloat16, device)[:2]
     assert_as_accurate(*functions, tensors, torch.tensor(upstream, device=device))
 
 
@@ -221,6 +222,23 @@ def test_opcheck(reduction):
     options = {"linear_bias": bias, "weight": torch.rand(7), "reduction": reduction}
     arguments = x, weight, targets((2, 5), 7)
     torch.library.opcheck(torch.ops.singe.linear_cross_entropy, arguments, options)
+
+
+@on("portable", "cuda")
+@pytest.mark.usefixtures("fresh_compiler")
+def test_both_losses_compile_for_any_number_of_tokens(device):
+    def losses(x, weight, target, fused=linear_cross_entropy, plain=singe_ops.cross_entropy):
+        each = fused(x, weight, target, reduction="none", softcap=3.0)
+        return each.square().sum() + fused(x, weight, target) + plain(x @ weight.T, target)
+
+    compiler = "inductor" if device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(losses, fullgraph=True, dynamic=True, backend=compiler)
+    for tokens, stance in [(5, "default"), (9, "fail_on_recompile")]:
+        target, tensors = targets((tokens,), 11, device), head((tokens,), 8, 11, device=device)[:2]
+        eager = functools.partial(losses, target=target, fused=eager_head, plain=eager_loss)
+        with torch.compiler.set_stance(stance):
+            actual = loss_and_gradients(functools.partial(compiled, target=target), tensors)
+        assert_close(actual, loss_and_gradients(eager, tensors))
 
 
 @on("cuda")
