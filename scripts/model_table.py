@@ -21,6 +21,7 @@ import singe_ops
 from scripts import tiny_models
 from singe_ops._transformers import torch_norm
 from singe_ops._transformers.attention import Attention
+from singe_ops._transformers.experts import Experts
 from singe_ops._transformers.generation import obstacles
 from singe_ops._transformers.mlp import GatedMLP
 from singe_ops._transformers.norm import Norm
@@ -29,6 +30,7 @@ from singe_ops._transformers.rotary import Rotary
 _PARTS = {
     "norms": (Norm, torch_norm.TorchNorm),
     "MLP": GatedMLP,
+    "experts": Experts,
     "rotary tables": Rotary,
     "attention": Attention,
 }

@@ -20,15 +20,17 @@ _SIZES = {
     48: "intermediate_size ffn_dim n_inner d_inner d_ff dff decoder_ffn_dim encoder_ffn_dim "
     "ffn_hidden_size intermediate_size_mlp dense_intermediate_size",
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
-    "expert_ffn_hidden_size kv_lora_rank q_lora_rank mamba_d_head index_head_dim",
+    "expert_ffn_hidden_size kv_lora_rank q_lora_rank mamba_d_head index_head_dim indexer_head_dim",
     8: "head_dim d_head global_head_dim qk_rope_head_dim qk_nope_head_dim v_head_dim state_size "
     "mamba_d_state linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input "
     "mamba_chunk_size chunk_size num_experts num_local_experts n_routed_experts moe_num_experts",
     4: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads "
-    "encoder_attention_heads mamba_n_heads linear_num_value_heads rotary_dim index_n_heads",
+    "encoder_attention_heads mamba_n_heads linear_num_value_heads rotary_dim index_n_heads "
+    "indexer_n_heads indexer_budget",
     _LAYERS: "num_hidden_layers num_layers n_layer n_layers decoder_layers encoder_layers depth",
-    2: "num_key_value_heads linear_num_key_heads num_experts_per_tok moe_k moe_topk n_group",
-    1: "topk_group first_k_dense_replace bos_token_id decoder_start_token_id",
+    2: "num_key_value_heads linear_num_key_heads num_experts_per_tok moe_k moe_topk n_group "
+    "indexer_compress_ratio",
+    1: "topk_group first_k_dense_replace bos_token_id decoder_start_token_id indexer_kv_heads",
     0: "pad_token_id num_kv_shared_layers",
     5: "sliding_window",
 }
@@ -99,7 +101,9 @@ def _tiny_settings(config: Any) -> dict[str, Any]:
             settings[name] = _tiny_settings(value)
             with contextlib.suppress(AttributeError):
                 settings[name]["model_type"] = value.model_type
-        elif name in _SIZE_OF and (type(value) is int or name in _NEEDED):
+        elif name in _SIZE_OF and (
+            type(value) is int or name in _NEEDED or name.startswith("indexer_")
+        ):
             settings[name] = _SIZE_OF[name]
         elif isinstance(value, list) and len(value) == layers and len(value) > _LAYERS:
             # One entry for each layer. The first few kinds are kept.

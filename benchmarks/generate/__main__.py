@@ -48,7 +48,7 @@ def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[Row]]:
         nargs="*",
         choices=list(PEERS),
         default=[],
-        help="what to time beside singe (default: nothing); compiled is stock with a static cache",
+        help="more to time than the targets need; compiled is stock with a static cache",
     )
     parser.add_argument("--profile", action="store_true", help="list the kernels of a step")
     arguments.add_json(parser, "generate")

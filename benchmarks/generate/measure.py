@@ -87,18 +87,23 @@ def _measure_later_calls(row: Row, device: str, peers: Sequence[str], result: Ro
     result.relative_error = _relative_error(row, stock, patched)
     result.ms[SINGE] = _median_ms(row, patched)
     if device == "cuda":
-        nbytes = bytes_of_a_step(stock, row.batch * (row.length + row.new_tokens // 2))
+        nbytes = bytes_of_a_step(stock, row.batch, row.length + row.new_tokens // 2)
         steps = row.new_tokens if row.timed == "request" else 1
         result.floor_ms = steps * nbytes * _floor_ms_per_byte()
-        result.verdicts = [at_least("speed", result.floor_ms / result.ms[SINGE], row.min_speed)]
+        if row.min_speed:
+            speed = result.floor_ms / result.ms[SINGE]
+            result.verdicts.append(at_least("speed", speed, row.min_speed))
     (loop,) = singe_ops.patch(patched).generate.values()
     if not result.relative_error <= _MAX_RELATIVE_ERROR:
         result.error = f"its logits differ from stock's by {result.relative_error:.2g}"
     elif device == "cuda" and "because" in loop:
         result.error = f"it took {loop}"
-    for peer in peers:
+    for peer in dict.fromkeys(["stock", *peers] if row.min_speedup else peers):
         with _without_cudnn():
             result.ms[peer] = _median_ms(row, stock, **PEERS[peer])
+    if device == "cuda" and row.min_speedup:
+        speedup = result.ms["stock"] / result.ms[SINGE]
+        result.verdicts.append(at_least("times stock", speedup, row.min_speedup))
 
 
 def _relative_error(row: Row, stock: Any, patched: Any) -> float:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.generate.models import LLAMA_1B, QWEN3, stock_and_patched
+from benchmarks.generate.models import LLAMA_1B, QWEN3, QWEN3_MOE, stock_and_patched
 from benchmarks.model import contenders
 from benchmarks.model.contenders import COMPILED, LIGER, STOCK, Contender
 
@@ -136,6 +136,7 @@ ROWS: tuple[Row, ...] = (
         QWEN3,
         has_adapters=True,
     ),
+    ModelRow("moe.training", (Target("ms", 1 / 1.2, STOCK),), QWEN3_MOE, keep_logits=True),
     HeadRow(8192, 2048, 128_256, _HEAD),
     HeadRow(8192, 4096, 151_936, _HEAD),
     HeadRow(8192, 768, 50_257, _HEAD),

@@ -135,13 +135,9 @@ class Attention(Replacement):
 
         dropout = self.attention_dropout if self.training else 0.0
         weights = None
-        if (
-            is_eager
-            and role != functions.EAGER_WITH_SINKS
-            and (mask is None or mask.is_floating_point())
-        ):
-            softcap, _ = self._soft_cap_and_sinks(role)
-            result, weights = eager_attention(q, k, v, mask, self.scaling, dropout, softcap)
+        if is_eager and (mask is None or mask.is_floating_point()):
+            extras = self._soft_cap_and_sinks(role)
+            result, weights = eager_attention(q, k, v, mask, self.scaling, dropout, *extras)
         elif self._is_plain_sdpa(role) and not options.get("output_attentions"):  # That one warns.
             result = sdpa_attention(q, k, v, mask, self.scaling, dropout, self._is_causal())
         else:

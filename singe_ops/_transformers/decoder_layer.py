@@ -17,6 +17,7 @@ from singe_ops._transformers.linear import is_plain_linear
 from singe_ops._transformers.mlp import GatedMLP
 from singe_ops._transformers.norm import Norm
 from singe_ops._transformers.replacement import Kinds, Replacement
+from singe_ops._transformers.sparse_block import SparseBlock
 
 
 class _Variant(NamedTuple):
@@ -92,7 +93,11 @@ class DecoderLayer(Replacement):
     def decoded_children(self) -> Kinds:
         variant = self.variant
         norms = (variant.before_attention, variant.before_mlp) if variant.drops_out else variant[:4]
-        return {"self_attn": Attention, "mlp": GatedMLP, **dict.fromkeys(filter(None, norms), Norm)}
+        return {
+            "self_attn": Attention,
+            "mlp": (GatedMLP, SparseBlock),
+            **dict.fromkeys(filter(None, norms), Norm),
+        }
 
     def decoding_obstacle(self) -> str | None:
         variant = self.variant

@@ -19,6 +19,7 @@ def eager_attention(
     scale: float,
     dropout: float,
     softcap: float | None,
+    sinks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The result, `[B, S, H * D]`, and the weights, `[B, H, S, L]`. `mask` is additive."""
     batch, heads, length, width = q.shape
@@ -29,7 +30,9 @@ def eager_attention(
     scores = scores.view(batch, heads, length, kv_length)
     if softcap is not None:
         scores, scale = _scaled_tanh(scores, scale / softcap), softcap
-    if scores.dtype == q.dtype:
+    if sinks is not None:
+        weights = _softmax_with_sinks(scores, mask, sinks, scale, v.dtype)
+    elif scores.dtype == q.dtype:
         weights = masked_softmax(scores, mask, scale)
     else:  # Autocast narrows the matmul, but the stock weights have the dtype of `q`.
         weights = masked_softmax(scores.float(), mask, scale).to(q.dtype)
@@ -45,3 +48,16 @@ def eager_attention(
 @fuse
 def _scaled_tanh(x: Tensor, scale: float) -> Tensor:
     return torch.tanh(x * scale)
+
+
+@ignoring_autocast
+@fuse
+def _softmax_with_sinks(
+    scores: Tensor, mask: Tensor | None, sinks: Tensor, scale: float, dtype: torch.dtype
+) -> Tensor:
+    """Each head's sink is one more logit, whose share of the softmax goes nowhere."""
+    logits = scores * scale if mask is None else scores * scale + mask
+    sinks = sinks.view(-1, 1, 1)
+    peak = torch.maximum(logits.amax(-1, keepdim=True), sinks).detach()
+    odds = (logits - peak).exp()
+    return (odds / (odds.sum(-1, keepdim=True) + (sinks - peak).exp())).to(dtype)

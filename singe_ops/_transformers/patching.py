@@ -42,7 +42,8 @@ def patch(model: nn.Module, *, graphs: bool = True, keep_logits: bool = True) ->
     for name, module in model.named_modules():
         if not isinstance(module, Patched):
             try:
-                replace(module, mixins[require(type(module).forward, *mixins)])
+                forward: Any = getattr(type(module), "forward", None)  # TorchScript's have none.
+                replace(module, mixins[require(forward, *mixins)])
             except UnrecognisedError as error:
                 if _is_expected(name, module):
                     report.left[name] = str(error)

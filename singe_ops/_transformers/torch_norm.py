@@ -68,7 +68,11 @@ def _is_plain_call(x: Tensor, shape: tuple[int, ...], *parameters: Tensor | None
         return False
     if x.dtype != torch.float32 and torch.is_autocast_enabled(x.device.type):
         return False
-    return all(p is None or (p.dtype == x.dtype and p.shape == shape) for p in parameters)
+    return all(
+        type(each) in (Tensor, torch.nn.Parameter) and (each.dtype, each.shape) == (x.dtype, shape)
+        for each in parameters
+        if each is not None
+    )
 
 
 @ignoring_autocast

@@ -16,6 +16,8 @@ LAYERS, HEADS, KV_HEADS, HEAD_DIM, WINDOW = 2, 4, 2, 8, 5
 
 _MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 _PARTIAL = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.75}
+_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+_QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 _SCALES = {"embedding": 3.0, "residual": 0.6, "attention": 0.5}
 FAMILIES = {
     "llama": (transformers.LlamaConfig, {}),
@@ -40,6 +42,13 @@ FAMILIES = {
     "smollm3": (transformers.SmolLM3Config, {"no_rope_layers": [1, 0], **_MIXED}),
     "glm": (transformers.GlmConfig, {}),
     "glm4": (transformers.Glm4Config, {"rope_parameters": _PARTIAL}),
+    "mixtral": (transformers.MixtralConfig, {"sliding_window": WINDOW, **_EXPERTS}),
+    "qwen2_moe": (
+        transformers.Qwen2MoeConfig,
+        {"shared_expert_intermediate_size": 40, **_QWEN_EXPERTS},
+    ),
+    "qwen3_moe": (transformers.Qwen3MoeConfig, {"norm_topk_prob": True, **_QWEN_EXPERTS}),
+    "gpt_oss": (transformers.GptOssConfig, _MIXED | _EXPERTS),
 }
 
 # The first five stand for the rest in tests of what all families share.

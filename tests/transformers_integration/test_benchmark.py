@@ -30,7 +30,7 @@ def test_a_wrong_contender_drops_out_alone():
 
 def test_generation_is_checked_and_timed(tmp_path, steps):
     path = tmp_path / "generate.json"
-    patterns = ["*.padded", "qwen*", "llama8b.2x*", "*request"]
+    patterns = ["*.padded", "qwen3.*", "qwen3moe*", "llama8b.2x*", "*request", "*.qwen2_5_vl"]
     options = ["--device", "cpu", "--json", str(path), "--peers", "stock"]
     assert generate.main([*patterns, *options]) == 0
     rows = json.loads(path.read_text())["rows"]

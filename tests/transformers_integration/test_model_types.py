@@ -8,8 +8,8 @@ from scripts import model_table, tiny_models
 from singe_ops._transformers.norm import Norm
 
 NAMED = (
-    "gemma gemma2 gemma3 gemma3_text glm glm4 granite llama ministral mistral olmo2 olmo3 phi3 "
-    "qwen2 qwen3 smollm3"
+    "gemma gemma2 gemma3 gemma3_text glm glm4 gpt_oss granite llama ministral mistral mixtral "
+    "olmo2 olmo3 phi3 qwen2 qwen2_moe qwen3 qwen3_moe smollm3"
 )
 OTHERS = sorted(set(tiny_models.MODEL_TYPES) - set(NAMED.split()))
 

@@ -174,3 +174,13 @@ def test_torch_norms_need_no_transformers():
         "print(list(singe_ops.patch(torch.nn.Sequential(torch.nn.LayerNorm(4))).replaced))"
     )
     assert run_python(script).strip() == "['0']"
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_scripted_traced_and_compiled_parts_are_left():
+    parts = torch.jit.script(nn.LayerNorm(4)), torch.fx.symbolic_trace(nn.Sequential(nn.Tanh()))
+    model = nn.Sequential(*parts, torch.compile(nn.Tanh(), backend="eager"), nn.LayerNorm(4))
+    x = torch.randn(2, 4)
+    expected = model(x)
+    assert list(singe_ops.patch(model).replaced) == ["3"]
+    assert torch.equal(model(x), expected)

@@ -11,6 +11,7 @@ from torch.nn.modules import module as global_hooks
 from transformers import Cache, DynamicCache, GenerationMixin, MaxLengthCriteria
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from singe_ops._ops.matvec import MOST_VECTORS
 from singe_ops._transformers.generation import step_inputs
 from singe_ops._transformers.generation.decoder import capture_failures
 from singe_ops._transformers.generation.loop import CACHE_NAMES
@@ -18,6 +19,7 @@ from singe_ops._transformers.guard import Function, Guard
 from singe_ops._transformers.norm import Norm
 from singe_ops._transformers.replacement import Patched
 from singe_ops._transformers.sdpa import DECODE_DTYPES
+from singe_ops._transformers.sparse_block import SparseBlock
 
 # The loop also runs on a CPU, without a graph, but only tests gain from that.
 DEVICE_TYPES = ("cuda",)
@@ -86,6 +88,10 @@ def of_request(
     device = next(body.stack.parameters()).device
     if input_ids.device != device or not len(input_ids):
         return "the input is empty, or not on the model's device"
+    if len(input_ids) > MOST_VECTORS and any(
+        isinstance(layer.mlp, SparseBlock) for layer in body.stack.layers
+    ):
+        return f"grouped matmuls serve the experts better for more than {MOST_VECTORS} sequences"
     if torch.is_autocast_enabled(device.type):
         return "autocast is on"
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
@@ -120,6 +126,10 @@ def _of_module(module: nn.Module, first: Tensor) -> str | None:
         weight = module.as_prologue().weight
         if (weight is not None and weight.dtype != first.dtype) or first.dtype not in DECODE_DTYPES:
             return "it does not share float16, bfloat16 or float32 with the embedding"
+    if isinstance(module, SparseBlock):
+        for weight in module.stepped_weights():
+            if type(weight) is not nn.Parameter or weight.dtype != first.dtype:
+                return "its experts or its router are quantised, or of another dtype"
     return module.decoding_obstacle() if isinstance(module, Patched) else None
 
 
