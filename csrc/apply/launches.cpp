@@ -124,15 +124,16 @@ std::vector<std::vector<int>> split_outputs(const Program& program, const Shapes
   return groups;
 }
 
-// A reduction that one output finishes and another needs too.
-std::optional<int> shared_reduction(const Program& program) {
-  for (const ProgramOutput& output : program.outputs) {
-    if (!output.finishes_reduction()) continue;
-    const int reduction = output.direct.reductions[0];
-    const auto needs_it = [&](const ProgramOutput& other) {
-      return std::ranges::count(other.all.reductions, reduction) > 0;
+// The first reduction that more than one of the groups needs.
+std::optional<int> shared_reduction(const Program& program,
+                                    std::span<const std::vector<int>> groups) {
+  for (int reduction = 0; reduction < std::ssize(program.reductions); ++reduction) {
+    const auto needs_it = [&](const std::vector<int>& group) {
+      return std::ranges::any_of(group, [&](int output) {
+        return std::ranges::count(program.outputs[output].all.reductions, reduction) > 0;
+      });
     };
-    if (std::ranges::count_if(program.outputs, needs_it) > 1) return reduction;
+    if (std::ranges::count_if(groups, needs_it) > 1) return reduction;
   }
   return std::nullopt;
 }
@@ -208,7 +209,7 @@ void launch(Backend& backend, const Application& application, const Shapes& shap
     return;
   if (launch_at_once(backend, application, shapes, results)) return;
   const std::vector<std::vector<int>> groups = split_outputs(*application.program, shapes);
-  const std::optional<int> shared = shared_reduction(*application.program);
+  const std::optional<int> shared = shared_reduction(*application.program, groups);
   if (groups.size() > 1 && !shared) return launch_in_turn(backend, application, groups, results);
   launch_hoisted(backend, application, shapes, shared.value_or(0), results);
 }

@@ -1,5 +1,5 @@
 // Programs that a kernel runs while it holds a row. Beside any number of reductions along the row,
-// it can sum over all rows, as the gradient of a weight or a bias needs.
+// it can sum over rows, as the gradient of a weight or a bias needs.
 #include <bit>
 
 #include "apply/launches.h"
@@ -72,8 +72,7 @@ bool sums_over_rows(const Program& program, int index, const Sizes& argument, co
            (last.op == Op::cast && last.args[0] == id);
   };
   return node.op == Op::sum && node.dtype == DType::F32 && same_sizes(argument, box) &&
-         ((node.payload ^ 1) & varying_dims(box)) == varying_dims(box) &&
-         std::ranges::all_of(program.outputs, only_converts);
+         !(node.payload & 1) && std::ranges::all_of(program.outputs, only_converts);
 }
 
 // Whether holding the last dim beats a launch for each reduction that is not reused.
@@ -101,37 +100,53 @@ bool saves_a_pass(const Application& application, c10::IntArrayRef box,
 }
 
 // Each row group leaves a row of partial sums, and a small reduction adds those up.
-void launch_with_sums(Backend& backend, const Application& whole, const std::vector<int>& sums,
-                      c10::IntArrayRef box, c10::ArrayRef<Tensor> results) {
+bool launch_with_sums(Backend& backend, const Application& whole, const std::vector<int>& sums,
+                      const Sizes& box, c10::ArrayRef<Tensor> results) {
+  // With fewer rows to each, the partial sums cost about as much as reading the rows again.
+  constexpr int64_t kFewestRowsOfResult = 16;
+
+  const Program& program = *whole.program;
   const c10::Device device = results[0].device();
-  const int64_t length = box.back();
-  const int64_t groups =
-      summing_groups(c10::multiply_integers(box) / length, length, backend.target(device));
+  DimMask common = ~DimMask(0);
+  for (const int sum : sums) common &= program.node_of(program.reductions[sum]).payload;
+  const c10::IntArrayRef sizes = c10::asIntArrayRefUnchecked(box);
+  Sizes partial_sizes = reduced(box, common);
+  const int64_t length = sizes.back();
+  const int64_t kept = c10::multiply_integers(c10::asIntArrayRefUnchecked(partial_sizes)) / length;
+  const int64_t rows = c10::multiply_integers(sizes) / length / kept;
+  if ((kept > 1 && rows < kFewestRowsOfResult) || box.size() >= sizeof(DimMask) * 8) return false;
+  const int64_t groups = summing_groups(rows, length, kept, backend.target(device));
+  partial_sizes.insert(partial_sizes.begin(), groups);
+
   Tensors written = results.vec();
-  std::vector<int> summed;
-  for (int index = 0; const ProgramOutput& output : whole.program->outputs) {
+  std::vector<std::pair<int, IValue>> partials;
+  for (int index = 0; const ProgramOutput& output : program.outputs) {
     if (output.finishes_reduction() && std::ranges::count(sums, output.direct.reductions[0])) {
-      written[index] = allocate(dense_shape({groups, length}), at::kFloat, device).select(0, 0);
-      summed.push_back(index);
+      partials.emplace_back(index, allocate(dense_shape(partial_sizes), at::kFloat, device));
+      written[index] = partials.back().second.toTensor().select(0, 0);
     }
     ++index;
   }
 
   Problem problem =
-      describe({&with_terms_as_outputs(*whole.program, sums), whole.operands}, box, written);
+      describe({&with_terms_as_outputs(program, sums), whole.operands}, sizes, written);
   lead_with_row(problem, 1);
-  for (const int output : summed) {
-    Operand& partials = problem.operands[problem.inputs().size() + output];
-    partials.layout = Layout::kSummed;
-    partials.view.extent = groups;
+  for (const auto& [output, _] : partials) {
+    Operand& operand = problem.operands[problem.inputs().size() + output];
+    operand.layout = Layout::kSummed;
+    operand.view.extent = groups * kept;
   }
   backend.solve(std::move(problem), device);
-  for (const int output : summed) {
-    const IValue partials = written[output].as_strided({groups, length}, {length, 1});
-    const Application total = {&summation(at::kFloat, results[output].scalar_type(), 0b10, true),
-                               {&partials}};
-    launch(backend, total, Shapes(total), results[output].view(length));
+  for (const auto& [output, terms] : partials) {
+    const int sum = program.outputs[output].direct.reductions[0];
+    const DimMask dims = program.node_of(program.reductions[sum]).payload | DimMask(1)
+                                                                                << box.size();
+    const Application total = {&summation(at::kFloat, results[output].scalar_type(), dims, true),
+                               {&terms}};
+    const Shapes shapes(total);
+    launch(backend, total, shapes, results[output].view_symint(shapes.outputs[0]));
   }
+  return true;
 }
 
 }  // namespace
@@ -154,7 +169,7 @@ bool launch_by_rows(Backend& backend, const Application& application, const Shap
   }
   const bool is_optional = !sums.empty() || !std::ranges::count(reused, true);
   if (is_optional && (row != 1 || !saves_a_pass(application, sizes, results))) return false;
-  if (!sums.empty()) return launch_with_sums(backend, application, sums, sizes, results), true;
+  if (!sums.empty()) return launch_with_sums(backend, application, sums, box, results);
 
   Problem problem = describe(application, sizes, results);
   lead_with_row(problem, row);

@@ -8,6 +8,8 @@ namespace singe {
 // An input whose elements are their own offsets: with one stride of 1, their position along a dim.
 template <class Layout>
 struct Iota : Layout {
+  static constexpr bool kIsInMemory = false;
+
   template <class At>
   SINGE_FN i64 element(At index) const {
     return Layout::offset(index);

@@ -76,7 +76,8 @@ struct Input {
       if constexpr (kWhole) held.words = load_global<sizeof held, kCaching>(place.address);
       if constexpr (kAccess == kWindow)
         return held.fetch(place.address, count, place.end) || !kHasBoundaries;
-      if constexpr (kAccess == kBroadcast) held.value = load(place.address);
+      if constexpr (kAccess == kBroadcast)
+        held.value = Layout::kIsInMemory ? load(place.address) : layout.element(index);
     }
     return true;
   }

@@ -18,10 +18,11 @@ struct RowPlace {
   Index offset, column;
 };
 
-// What most layouts are not.
+// What holds for most layouts.
 template <class T>
 struct LayoutOf {
   using Element = T;
+  static constexpr bool kIsInMemory = true;
   static constexpr bool kHasHoles = false;           // some elements have no address
   static constexpr bool kFinelyInterleaved = false;  // one line of memory may feed several blocks
 };

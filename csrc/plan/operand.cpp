@@ -201,7 +201,8 @@ Runs runs_of(const Problem& problem, const Operand& operand) {
   switch (operand.layout) {
     case Layout::kImmediate:
     case Layout::kPositions: return {0, problem.elements(), 0, 0};
-    case Layout::kIota: return {-1, 1, 0, 0};
+    case Layout::kIota:
+      return operand.view.strides[0] == 0 ? strided_runs(problem, operand) : Runs{-1, 1, 0, 0};
     case Layout::kIndexed: return indexed_runs(problem, operand, problem.inputs().back());
     case Layout::kGathered: return indexed_runs(problem, table_of(operand), index_of(operand));
     case Layout::kStrided: return strided_runs(problem, operand);
@@ -211,7 +212,8 @@ Runs runs_of(const Problem& problem, const Operand& operand) {
 }
 
 Access access_for(const Operand& operand, const Runs& runs, int width, bool on_grid) {
-  if (operand.layout == Layout::kIota) return Access::kScattered;
+  if (operand.layout == Layout::kIota)
+    return width > 1 && runs.stride == 0 ? Access::kBroadcast : Access::kScattered;
   if (width == 1)
     return operand.layout == Layout::kPadGradient ? Access::kScattered : Access::kAligned;
   if (runs.stride == 0) return Access::kBroadcast;
@@ -226,13 +228,17 @@ bool is_congruent(const Operand& a, const Operand& b, int width) {
   return a.view.strides == b.view.strides && phase(a) == phase(b);
 }
 
-int widest_pack(const Program& program, std::span<const Operand> operands) {
+int widest_pack(const Program& program, std::span<const Operand> operands, int64_t length) {
   constexpr int kRegisterBytes = 256, kUnrolledNodes = 1024;
-  int element_bytes = 0;
+  int element_bytes = 0, largest = 0;
   for (const Operand& operand : operands) {
-    if (operand.moves_packs()) element_bytes += size_of(operand.dtype);
+    const bool is_still =
+        length % kPackBytes == 0 && operand.has_order() && operand.view.strides[0] == 0;
+    if (!operand.moves_packs() || is_still) continue;
+    element_bytes += size_of(operand.dtype);
+    largest = std::max(largest, size_of(operand.dtype));
   }
-  int width = kPackBytes / largest_element(operands);
+  int width = kPackBytes / (largest ? largest : largest_element(operands));
   while (width > 1 && (width * element_bytes > kRegisterBytes ||
                        width * std::ssize(program.nodes) > kUnrolledNodes)) {
     width /= 2;

@@ -35,7 +35,9 @@ Access access_for(const Operand& operand, const Runs& runs, int width, bool on_g
 bool is_congruent(const Operand& a, const Operand& b, int width);
 
 // The widest pack for which `operands` and the program fit in registers and compile quickly.
-int widest_pack(const Program& program, std::span<const Operand> operands);
+// Given the length of the first dim, an operand that stands still along it does not narrow the
+// pack.
+int widest_pack(const Program& program, std::span<const Operand> operands, int64_t length = 1);
 
 // The bytes that a pack of each input takes from memory. Those that L2 serves count only if there
 // are no others.

@@ -17,7 +17,7 @@ void plan(Problem& problem, const Target& target, std::vector<Launch>& launches)
 // The dims of a row come first.
 bool suits_row_strategy(const Problem& problem, const Target& target);
 
-// The `extent` that suits a summed output.
-int64_t summing_groups(int64_t rows, int64_t length, const Target& target);
+// How many row groups should share the `rows` of each of the `kept` results of a summed output.
+int64_t summing_groups(int64_t rows, int64_t length, int64_t kept, const Target& target);
 
 }  // namespace singe

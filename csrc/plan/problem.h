@@ -33,7 +33,7 @@ struct View {
 
 // Each has a struct of the same name in kernels/, but `kPositions`, which only other operands read:
 // it follows a gathered input, or is the last input of a problem with indexed outputs. A `kSummed`
-// output is `extent` dense rows, which add up to the sum over all rows of a row problem.
+// output is `extent` dense rows: several tensors of its strides, which add up to a sum over rows.
 enum class Layout : uint8_t {
   kStrided,
   kGathered,

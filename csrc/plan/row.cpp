@@ -129,24 +129,30 @@ bool suits_row_strategy(const Problem& problem, const Target& target) {
   return rows_within(least_bytes, *transposed) * length <= kLongestRowOfBlock;
 }
 
-int64_t summing_groups(int64_t rows, int64_t length, const Target& target) {
+int64_t summing_groups(int64_t rows, int64_t length, int64_t kept, const Target& target) {
   const int64_t resident =
       target.multiprocessors * kSummingThreads / threads_for(length, kSummingLanes);
-  return divide_up(rows, divide_up(rows, resident));
+  return divide_up(rows, divide_up(rows, std::max<int64_t>(resident / kept, 1)));
 }
 
 Launch plan_row(Problem& problem, const Target& target) {
-  // Rows go by in a transposed operand's order, or else the output's. The row itself stays first.
   const Operand* transposed = find_transposed(problem, problem.operands);
-  View order = (transposed ? *transposed : problem.outputs()[0]).view;
+  const auto summed = std::ranges::find_if(problem.outputs(), is_summed);
+  const bool sums = summed != problem.outputs().end();
   const auto row_rank = [&] { return std::ranges::count(problem.dims, Role::kRow, &Dim::role); };
+
+  // Rows go by in a transposed operand's order, or else the output's. The row itself stays first.
+  // The dims that a sum keeps come next, so that all the rows of a group belong to one result.
+  View order = (transposed ? *transposed : problem.outputs()[0]).view;
+  for (int dim = 0; sums && dim < problem.rank(); ++dim) {
+    const int64_t kept = summed->view.strides[dim];
+    order.strides[dim] = kept ? kept : order.strides[dim] + problem.elements();
+  }
   std::fill_n(order.strides.begin(), row_rank(), 1);
   simplify(problem, order);
   Launch launch("row", *problem.program, needs_wide_index(problem));
   launch.parts[0].by_rows = true;
   const int64_t length = problem.row_length();
-  const auto summed = std::ranges::find_if(problem.outputs(), is_summed);
-  const bool sums = summed != problem.outputs().end();
 
   // Packs follow the outputs, so that stores are whole.
   const bool across = std::ranges::all_of(
@@ -155,7 +161,7 @@ Launch plan_row(Problem& problem, const Target& target) {
   if (across)
     reorder(problem, order_by(problem.rank(),
                               [&](int dim) { return problem.dims[dim].role == Role::kRow; }));
-  const int widest = widest_pack(*problem.program, problem.operands);
+  const int widest = widest_pack(*problem.program, problem.operands, problem.dims[0].size);
   int width = aligned_width(problem, across ? std::min(widest, side_by_side) : widest);
   // A small problem waits on latency, so it takes all the threads it can use. It also has only two
   // widths, so that a growing row compiles few kernels.

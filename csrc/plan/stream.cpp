@@ -104,7 +104,7 @@ int choose_unroll(const Problem& problem, const Choices& choices) {
 }
 
 Choices choose(const Problem& problem, const Runs& anchor, const Target& target) {
-  const int widest = widest_pack(*problem.program, problem.operands);
+  const int widest = widest_pack(*problem.program, problem.operands, problem.dims[0].size);
   Choices choices =
       choose_access(problem, anchor, fit_to_output(problem.outputs()[0], anchor, widest));
   const int64_t elements = problem.elements(),

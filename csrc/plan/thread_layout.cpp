@@ -107,7 +107,7 @@ Matrix::Matrix(const Problem& problem, const Operand& leader, int state_bytes) {
   row_length = std::max<int64_t>(fastest.size, 1);
 
   const bool dense = leader.has_order() && leader.view.strides[0] == 1;
-  width = dense ? widest_pack(*problem.program, problem.inputs()) : 1;
+  width = dense ? widest_pack(*problem.program, problem.inputs(), row_length) : 1;
   if (!along_reduced) width = std::min(width, kMaxStateBytes / std::max(state_bytes, 8));
   // A window costs about 60 instructions, so narrower aligned packs are better unless they are
   // tiny.

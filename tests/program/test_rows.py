@@ -107,3 +107,27 @@ def test_a_long_program_runs_in_sections(middle, device):
     (result,) = torch.ops.singe.fused(program, [x.to(device), y.to(device)], [])
     expected = torch.autograd.grad(in_torch(x, y).sum(), [x, y])
     assert_close(torch.autograd.grad(result.sum(), [x, y]), expected, atol=0, rtol=1e-9)
+
+
+@on_kernels
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("scale_shape", "shift_shape", "order"),
+    [
+        pytest.param((3, 1, 1, 64), (3, 1, 1, 64), (0, 1, 2, 3), id="each_sample"),
+        pytest.param((3, 1, 1, 64), (64,), (2, 0, 1, 3), id="one_of_each_kind"),
+        pytest.param((3, 1, 1, 64), (2, 1, 64), (1, 2, 0, 3), id="different_dims"),
+        pytest.param((1, 37, 64), (64,), (0, 1, 2, 3), id="few_rows_each"),
+    ],
+)
+def test_a_sum_over_rows_may_keep_dims(scale_shape, shift_shape, order, device):
+    def modulate(x, scale, shift):
+        return torch.nn.functional.layer_norm(x, [64]) * scale + shift
+
+    x = torch.empty_permuted((3, 2, 37, 64), order).normal_()
+    inputs, incoming = (x, torch.randn(scale_shape), torch.randn(shift_shape)), torch.randn(x.shape)
+    leaves = [each.to(device).requires_grad_() for each in inputs]
+    exact = [each.detach().double().requires_grad_() for each in inputs]
+    gradients = torch.autograd.grad(singe_ops.fuse(modulate)(*leaves), leaves, incoming.to(device))
+    expected = torch.autograd.grad(modulate(*exact), exact, incoming.double())
+    assert_close(gradients, expected, check_dtype=False, check_device=False, atol=1e-4, rtol=1e-5)
