@@ -54,7 +54,7 @@ ROWS = (
     Row("llama1b.request", LLAMA_1B, 1, 400, 0.5, timed="request"),
     Row("qwen3.1x512", QWEN3, 1, 512, 0.42, sampled=True, min_speedup=5),
     Row("qwen3moe.1x512", QWEN3_MOE, 1, 512, 0.55, min_speedup=5),
-    *(Row(f"family.{name}", name, 1, 512, min_speedup=5) for name in FAMILIES),
+    *(Row(f"family.{name}", name, 1, 512, new_tokens=24, min_speedup=5) for name in FAMILIES),
     Row("llama8b.1x512", LLAMA_8B, 1, 512, 0.90),
     *(Row(f"llama8b.{batch}x512", LLAMA_8B, batch, 512, 0.75) for batch in (2, 4, 8, 16)),
     Row("first_call", LLAMA_1B, 1, 400, timed="first call"),
