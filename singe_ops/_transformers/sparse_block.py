@@ -103,6 +103,8 @@ def _route(router: Any, x: Tensor, norm: Any) -> tuple[Tensor, Tensor]:
 def _ranks(scores: Tensor) -> Tensor:
     """Where a stable sort from the highest down would put each. `topk` is several times slower."""
     index = torch.arange(scores.shape[-1], device=scores.device)
+    if scores.is_floating_point():  # NaNs would all rank first, and crowd out other rows' experts.
+        scores = torch.where(scores.isnan(), torch.inf, scores)
     own, other = scores[..., :, None], scores[..., None, :]
     return ((other > own) | ((other == own) & (index < index[:, None]))).sum(-1)
 

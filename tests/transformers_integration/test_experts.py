@@ -131,7 +131,7 @@ def test_a_step_that_leaves_entries_of_its_list_empty(device, size):
 
 
 @on_devices
-def test_a_router_whose_logits_tie_or_are_nan(device):
+def test_a_router_whose_logits_tie(device):
     stock, patched = (m.model.layers[0].mlp for m in stock_and_patched("mixtral", device=device))
     x = torch.randn(3, 32, device=device)
     with torch.no_grad():
@@ -139,8 +139,18 @@ def test_a_router_whose_logits_tie_or_are_nan(device):
         first_two = torch.arange(2, device=device).expand(3, 2)
         expected = stock.experts(x, first_two, torch.full((3, 2), 0.5, device=device))
         assert_close(patched.decode_step(x, None), expected)
-        x[1] = torch.nan
-        assert patched.decode_step(x, None)[1].isnan().all()
+
+
+@on("portable", "emulator", "cuda")
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_sequence_that_has_overflowed_leaves_the_others_their_experts(device, value):
+    stock, patched = (m.model.layers[0].mlp for m in stock_and_patched("mixtral", device=device))
+    stock.experts.config._experts_implementation = "eager"
+    with torch.no_grad():
+        x = torch.stack([stock.gate.weight[-1], torch.full((32,), value, device=device)])
+        result = patched.decode_step(x, None)  # The first chooses the last expert.
+        assert_close(result[0], stock(x[None, :1])[0, 0])
+        assert result[1].isnan().all()
 
 
 @on_devices
