@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
 from singe_ops._fuse import fuse
 from singe_ops._transformers.autocast import autocast_dtype
 from singe_ops._transformers.linear import is_plain_linear
 from singe_ops._transformers.projection import Gate, gated
+from singe_ops._transformers.transforms import is_transformed
 
 
 def can_recompute(projection: Any, x: Tensor) -> bool:
     """Whether `gate_and_project` can stand in for a call of `projection`, and gains by that."""
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled() or type(x) is not Tensor:
+    if is_transformed() or not torch.is_grad_enabled() or type(x) is not Tensor:
         return False
     if not is_plain_linear(projection) or projection.bias is not None:
         return False
@@ -28,8 +28,6 @@ def can_recompute(projection: Any, x: Tensor) -> bool:
     return (
         projection.weight.requires_grad
         and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
-        and not torch._C._are_functorch_transforms_active()
-        and forward_ad._current_level < 0
     )
 
 

@@ -20,6 +20,7 @@ from singe_ops._transformers.known_code import UnrecognisedError
 from singe_ops._transformers.mlp import check_activation, gate_for, read_activations
 from singe_ops._transformers.projection import gated
 from singe_ops._transformers.replacement import Replacement, is_unobserved
+from singe_ops._transformers.transforms import is_transformed
 
 # By role. Not every release has the last.
 _FUNCTIONS = {
@@ -154,16 +155,12 @@ class Experts(Replacement):
 
     def _is_plain_call(self, x: Tensor, choices: Tensor, weights: Tensor) -> bool:
         """Whether the stock code would run its grouped matmuls, on one device and eagerly."""
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        if is_transformed() or type(x) is not Tensor or not len(x):
             return False
         # Expert parallelism works through hooks, and gives most rows to other devices.
         if not is_unobserved(self) or getattr(self, "_is_expert_parallel", False):
             return False
-        if (
-            type(x) is not Tensor
-            or type(self.gate_up_proj) not in (nn.Parameter, Tensor)
-            or not len(x)
-        ):
+        if type(self.gate_up_proj) not in (nn.Parameter, Tensor):
             return False
         if not self.variant.is_clamped and not (
             gate_for(self.act_fn) and is_unobserved(self.act_fn)

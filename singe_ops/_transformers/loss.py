@@ -24,7 +24,7 @@ from singe_ops._transformers.fingerprint import undecorated
 from singe_ops._transformers.guard import Function, Guard
 from singe_ops._transformers.known_code import UnrecognisedError
 from singe_ops._transformers.linear import LINEAR_CODE, is_plain_linear
-from singe_ops._transformers.replacement import change_class
+from singe_ops._transformers.replacement import change_class, require_class_forward
 
 
 def patch_losses(root: nn.Module, keep_logits: bool) -> dict[str, str]:
@@ -56,9 +56,8 @@ class CausalLMLoss:
         from transformers.loss import loss_utils
 
         self.keep_logits = keep_logits
-        self._model = weakref.ref(
-            model
-        )  # A cycle would keep its weights until the next collection.
+        # A cycle would keep its weights until the next collection.
+        self._model = weakref.ref(model)
         self._utils = loss_utils
         self._guard = Guard(
             Function(loss_utils, "ForCausalLMLoss", ("causal loss",)),
@@ -203,10 +202,9 @@ def _patch(model: Any, keep_logits: bool) -> str:
         return "cross_entropy"
     try:
         obstacle = _skipping_logits(model).head_obstacle()
+        require_class_forward(model)
     except UnrecognisedError as error:
         obstacle = str(error)
-    if obstacle is None and not _runs_class_forward(model):
-        obstacle = "something else has replaced the forward of this instance"
     return f"cross_entropy of all the logits, because {obstacle}" if obstacle else _WITHOUT_LOGITS
 
 
@@ -216,8 +214,3 @@ _WITHOUT_LOGITS = "linear_cross_entropy in training, without the logits"
 def _calls_loss_function(cls: type) -> bool:
     code = getattr(undecorated(vars(cls).get("forward", object)), "__code__", None)
     return code is not None and "loss_function" in code.co_names
-
-
-def _runs_class_forward(model: Any) -> bool:
-    own = vars(model).get("_old_forward", vars(model).get("forward"))
-    return own is None or getattr(own, "__func__", None) is type(model).forward

@@ -103,8 +103,7 @@ def _narrowed_norm(
     dtype: torch.dtype,
 ) -> Tensor | tuple[Tensor, Tensor]:
     total = x if branch is None else x + branch
-    normed = total * ((total * total).mean(-1, keepdim=True) + eps).rsqrt()
-    normed = (normed if weight is None else normed * (weight.float() + offset)).to(dtype)
+    normed = attention.rms_norm(total, weight, eps, offset).to(dtype)
     return normed if branch is None else (normed, total)
 
 

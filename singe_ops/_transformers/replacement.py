@@ -153,9 +153,7 @@ class Replacement(Patched):
 
 def replace(module: nn.Module, mixin: type[Patched]) -> None:
     """Makes `module` run `mixin`, or raises `UnrecognisedError` and leaves it as it was."""
-    own_forward = vars(module).get("_old_forward", vars(module).get("forward"))
-    if own_forward is not None and not _is_class_forward(own_forward, module):
-        raise UnrecognisedError("something else has replaced the forward of this instance")
+    require_class_forward(module)
     role_of_class(type(module), *mixin.variants)
     if _is_made_at_run_time(type(module)):
         raise UnrecognisedError("another library has changed its class")
@@ -169,6 +167,13 @@ def replace(module: nn.Module, mixin: type[Patched]) -> None:
             raise UnrecognisedError(f"its {name} is not a submodule")
     subclass.check(module)
     change_class(module, subclass)
+
+
+def require_class_forward(module: nn.Module) -> None:
+    """Raises `UnrecognisedError` unless a call of `module` reaches the `forward` of its class."""
+    own_forward = vars(module).get("_old_forward", vars(module).get("forward"))
+    if own_forward is not None and not _is_class_forward(own_forward, module):
+        raise UnrecognisedError("something else has replaced the forward of this instance")
 
 
 def restore(module: Patched) -> None:

@@ -2,11 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.backends import cuda
 from torch.nn import functional
 
 from singe_ops._ops.decoding import decode_attention
+from singe_ops._transformers.transforms import is_transformed
 from singe_ops.nn import repeat_kv
 
 DECODE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -62,11 +62,9 @@ def sdpa_attention(
 
 def _is_plain_inference(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> bool:
     """Whether nothing differentiates, traces, shards or casts this attention."""
-    if torch.compiler.is_compiling() or type(q) is not Tensor or q.dtype not in DECODE_DTYPES:
+    if is_transformed() or type(q) is not Tensor or q.dtype not in DECODE_DTYPES:
         return False
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (q, k, v, mask)):
-        return False
-    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
         return False
     device = q.device.type
     if device not in ("cuda", "cpu"):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from singe_ops._fuse import fuse
+from singe_ops._ops.rows import layer_norm
 from singe_ops._transformers.autocast import ignoring_autocast
 from singe_ops._transformers.guard import Function
 from singe_ops._transformers.known_code import UnrecognisedError
@@ -18,6 +18,8 @@ DEVICE_TYPES = ("cuda",)
 MIN_ELEMENTS = 1 << 23
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_EPS = torch.finfo(torch.float32).eps
+_layer_norm = ignoring_autocast(layer_norm)
 
 
 class TorchNorm(Replacement):
@@ -54,9 +56,6 @@ class TorchNorm(Replacement):
         return _layer_norm(x, weight, bias, self.eps)
 
 
-_EPS = torch.finfo(torch.float32).eps
-
-
 def _is_large(x: Tensor) -> bool:
     is_plain = type(x) is Tensor and x.device.type in DEVICE_TYPES and not x.is_nested
     return is_plain and x.numel() >= MIN_ELEMENTS
@@ -73,9 +72,3 @@ def _is_plain_call(x: Tensor, shape: tuple[int, ...], *parameters: Tensor | None
         for each in parameters
         if each is not None
     )
-
-
-@ignoring_autocast
-@fuse
-def _layer_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
-    return functional.layer_norm(x, x.shape[-1:], weight, bias, eps)
