@@ -2,6 +2,7 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from transformers.integrations import moe
@@ -103,6 +104,26 @@ def test_checkpointing_and_the_routers_loss():
         output.loss.backward()
         results.append([output.loss, output.aux_loss, *(p.grad for p in model.parameters())])
     assert_close(*results)
+
+
+@each_kind
+def test_adapters_on_the_experts_train_and_keep_the_stock_loop_until_merged(check, family):
+    def with_adapters(model):
+        torch.manual_seed(1)
+        names = ["experts.gate_up_proj", "experts.down_proj"]
+        config = peft.LoraConfig(
+            task_type="CAUSAL_LM",
+            r=2,
+            target_modules=["q_proj"],
+            target_parameters=names,
+            init_lora_weights=False,
+        )
+        return peft.get_peft_model(model, config)
+
+    stock, patched = map(with_adapters, stock_and_patched(family, "eager"))
+    assert_same_training_step(patched, stock, batch())
+    check(patched, stock, batch(), takes_own_loop=False)
+    check(patched.merge_and_unload(), stock.merge_and_unload(), batch())
 
 
 def test_a_compiled_model():

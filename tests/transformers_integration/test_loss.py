@@ -104,6 +104,7 @@ def test_the_step_is_the_stock_one(device, kind, keep_logits):
         {"num_items_in_batch": 50},
         {"num_items_in_batch": torch.tensor(50), "shift_labels": torch.arange(27).view(3, 9)},
         {"ignore_index": 7, "labels": torch.arange(27).view(3, 9)},
+        {"num_items_in_batch": 50, "labels": torch.full((3, 9), -100)},
         {"logits_to_keep": 4, "labels": torch.arange(12).view(3, 4)},
     ],
 )

@@ -13,6 +13,12 @@ from tests.transformers_integration.models import (
     config_of,
     with_random_constants,
 )
+from tests.transformers_integration.test_loss import (
+    WITH_LOGITS,
+    WITHOUT_LOGITS,
+    assert_same_step,
+    each_mode,
+)
 
 IMAGE = 1
 _VISION = {"hidden_size": 16, "intermediate_size": 16}
@@ -85,6 +91,17 @@ each_model = pytest.mark.parametrize("make", [llava, gemma3, qwen2_5_vl])
 def test_logits_and_gradients(device, make):
     stock, patched, inputs = stock_patched_and_inputs(make, device)
     assert_same_training_step(patched, stock, inputs)
+
+
+@on_devices
+@each_model
+@each_mode
+def test_the_loss(device, make, keep_logits):
+    stock, patched, inputs = stock_patched_and_inputs(make, device)
+    singe_ops.patch(patched, keep_logits=keep_logits)
+    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["input_ids"] <= IMAGE, -100)
+    op = WITH_LOGITS if keep_logits else WITHOUT_LOGITS
+    assert_same_step(patched.train(), stock.train(), inputs, op)
 
 
 @on_devices
