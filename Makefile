@@ -8,6 +8,7 @@ TRANSFORMERS_known := ==5.27.*
 .PHONY: demo test stress lint format sanitize check-installs models changed-code clean
 
 demo: .venv/built
+	$(BIN)/pip install --quiet "transformers>=5.17"
 	$(BIN)/python -m singe_ops demo
 
 test: .venv/built .venv/has-dev

@@ -16,7 +16,7 @@ def clear_cache() -> None:
 
 
 COMMANDS = {
-    "demo": (demo.main, "run an attention layer beside torch's"),
+    "demo": (demo.main, "time patch, fuse and a single op beside stock code"),
     "info": (info.main, "report on the installation, and run a quick self-test"),
     "clear-cache": (clear_cache, "remove the cached kernels and rebuilt libraries"),
 }

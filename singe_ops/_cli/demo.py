@@ -1,214 +1,124 @@
-"""A grouped-query attention layer on singe's ops, compared with the same layer on torch's."""
+"""The three ways to use singe, each timed and checked beside stock code. Nothing is downloaded."""
 
+import copy
+import importlib.util
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
 import singe_ops
 
-_TIMED_RUNS = 5
+_TIMED_RUNS = 3
+# The CPU runs singe's portable path, which shows that the results agree and no more.
+_CPU_DIVISOR = 16
+# Many layers of rounding part two right answers by a few units in the last place.
+_MAX_ERROR_IN_EPS = 16
 
 
-@dataclass(frozen=True)
-class Setup:
+class Job(NamedTuple):
     title: str
-    device: str
-    dtype: torch.dtype
-    heads: int
-    kv_heads: int
-    head_dim: int
-    batch: int
-    prompt_tokens: int
-    decode_steps: int
-
-    @property
-    def hidden(self) -> int:
-        return self.heads * self.head_dim
+    stock: Callable[[], Tensor]
+    singe: Callable[[], Tensor]
 
 
-_LLAMA_3_8B = Setup(
-    "An attention layer of Llama-3-8B's shape",
-    "cuda",
-    torch.bfloat16,
-    heads=32,
-    kv_heads=8,
-    head_dim=128,
-    batch=8,
-    prompt_tokens=1024,
-    decode_steps=32,
-)
-_SMALL = Setup(
-    "No GPU found, so this is a small attention layer, and singe runs its portable ATen path",
-    "cpu",
-    torch.float32,
-    heads=8,
-    kv_heads=2,
-    head_dim=16,
-    batch=2,
-    prompt_tokens=32,
-    decode_steps=8,
-)
+def _patched(device: str, dtype: torch.dtype, divisor: int) -> list[Job]:
+    """A Llama with random weights."""
+    from transformers import AutoModelForCausalLM, LlamaConfig
 
+    config = LlamaConfig(
+        vocab_size=32768 // divisor,
+        hidden_size=2048 // divisor,
+        intermediate_size=8192 // divisor,
+        num_hidden_layers=16 // divisor,
+        num_key_value_heads=8,
+        eos_token_id=None,
+    )
+    auto: Any = AutoModelForCausalLM
+    with torch.device(device):
+        stock = auto.from_config(config, dtype=dtype).eval()
+        tokens = torch.randint(config.vocab_size, (4, 1024 // divisor))
+    patched = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
+    singe_ops.patch(patched, keep_logits=False)
 
-class Ops(NamedTuple):
-    """The three ops in which the two layers differ."""
-
-    concat: Callable[[list[Tensor], int], Tensor]
-    repeat_kv: Callable[[Tensor, int], Tensor]
-    masked_fill: Callable[[Tensor, Tensor, float], Tensor]
-
-
-def _torch_repeat_kv(x: Tensor, n_rep: int) -> Tensor:
-    return x.unsqueeze(2).expand(-1, -1, n_rep, -1, -1).flatten(1, 2)
-
-
-class Cache(NamedTuple):
-    keys: Tensor
-    values: Tensor
-
-
-class Attention(nn.Module):
-    def __init__(self, setup: Setup) -> None:
-        super().__init__()
-        self.head_dim = setup.head_dim
-        self.n_rep = setup.heads // setup.kv_heads
-        kv_width = setup.kv_heads * setup.head_dim
-        self.q_proj, self.k_proj, self.v_proj, self.o_proj = (
-            nn.Linear(setup.hidden, width, bias=False, device=setup.device, dtype=setup.dtype)
-            for width in (setup.hidden, kv_width, kv_width, setup.hidden)
+    def generate(model: Any) -> Tensor:
+        """Both take the same tokens, or a near tie in random logits would set them apart."""
+        output = model.eval().generate(
+            tokens[:1],
+            max_new_tokens=32,
+            sequence_bias=[[[7], 1e4]],
+            return_dict_in_generate=True,
+            output_logits=True,
         )
+        return torch.cat(output.logits)
 
-    def forward(self, ops: Ops, x: Tensor, mask: Tensor, cache: Cache) -> tuple[Tensor, Cache]:
-        """Attends from the new tokens `x` to them and the cached ones, except where `mask`."""
-        q = self._split_heads(self.q_proj(x)) * self.head_dim**-0.5
-        keys = ops.concat([cache.keys, self._split_heads(self.k_proj(x))], 2)
-        values = ops.concat([cache.values, self._split_heads(self.v_proj(x))], 2)
+    def train(model: Any) -> Tensor:
+        loss = model.train()(tokens, labels=tokens, use_cache=False).loss
+        return torch.autograd.grad(loss, list(model.parameters()))[-1]
 
-        scores = q @ ops.repeat_kv(keys, self.n_rep).mT
-        # Not -inf, which would turn the rows of padding tokens, wholly masked, into NaN.
-        scores = ops.masked_fill(scores, mask, torch.finfo(scores.dtype).min)
-        mixed = scores.softmax(-1) @ ops.repeat_kv(values, self.n_rep)
-        return self.o_proj(mixed.transpose(1, 2).flatten(2)), Cache(keys, values)
-
-    def _split_heads(self, x: Tensor) -> Tensor:
-        return x.view(*x.shape[:2], -1, self.head_dim).transpose(1, 2)
+    return [
+        Job("patch: generate 32 tokens", lambda: generate(stock), lambda: generate(patched)),
+        Job("patch: a training step", lambda: train(stock), lambda: train(patched)),
+    ]
 
 
-class Step(NamedTuple):
-    x: Tensor
-    mask: Tensor
+def _fused(device: str, dtype: torch.dtype, divisor: int) -> Job:
+    def modulate(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:]) * (1 + scale[:, None]) + shift[:, None]
+
+    x = torch.randn(4, 4096 // divisor, 3072 // divisor, device=device, dtype=dtype)
+    args, fused = (x, x[:, 0], x[:, 1]), singe_ops.fuse(modulate)
+    return Job("fuse: a modulated layer norm", lambda: modulate(*args), lambda: fused(*args))
 
 
-class Run(NamedTuple):
-    output: Tensor
-    prefill_ms: float
-    decode_step_ms: float
-
-
-Layer = Callable[[Ops, Tensor, Tensor, Cache], tuple[Tensor, Cache]]
-
-
-def _make_steps(setup: Setup) -> list[Step]:
-    """A batch of prompts, padded on the left to one length, and then one token at a time."""
-    padding = torch.randint(setup.prompt_tokens // 2, (setup.batch, 1, 1, 1), device=setup.device)
-    steps = []
-    length = 0
-    for tokens in [setup.prompt_tokens] + [1] * setup.decode_steps:
-        length += tokens
-        key_position = torch.arange(length, device=setup.device)
-        query_position = key_position[-tokens:, None]
-        x = torch.randn(setup.batch, tokens, setup.hidden, device=setup.device, dtype=setup.dtype)
-        steps.append(Step(x, (key_position < padding) | (key_position > query_position)))
-    return steps
-
-
-def _now_ms(setup: Setup) -> float:
-    if setup.device == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter() * 1e3
-
-
-def _generate(setup: Setup, layer: Layer, ops: Ops, steps: list[Step]) -> Run:
-    prefill, *decode = steps
-    empty = (setup.batch, setup.kv_heads, 0, setup.head_dim)
-    cache = Cache(prefill.x.new_empty(empty), prefill.x.new_empty(empty))
-
-    start = _now_ms(setup)
-    output, cache = layer(ops, prefill.x, prefill.mask, cache)
-    # Inductor drops an empty input from a concat, and returns the other in its own layout.
-    # Decoding from that would cost one more compilation.
-    cache = Cache(cache.keys.contiguous(), cache.values.contiguous())
-    prefilled = _now_ms(setup)
-    outputs = [output]
-    for step in decode:
-        output, cache = layer(ops, step.x, step.mask, cache)
-        outputs.append(output)
-    decoded = _now_ms(setup)
-    return Run(torch.cat(outputs, 1), prefilled - start, (decoded - prefilled) / len(decode))
-
-
-def _median_run(setup: Setup, layer: Layer, ops: Ops, steps: list[Step]) -> Run:
-    first = _generate(setup, layer, ops, steps)  # Compiles, so its times do not count.
-    runs = [_generate(setup, layer, ops, steps) for _ in range(_TIMED_RUNS)]
-    return Run(
-        first.output,
-        statistics.median(run.prefill_ms for run in runs),
-        statistics.median(run.decode_step_ms for run in runs),
+def _single_op(device: str, dtype: torch.dtype, divisor: int) -> Job:
+    keys = torch.randn(16, 4096 // divisor, 8, 128, device=device, dtype=dtype).transpose(1, 2)
+    return Job(
+        "torch.ops.singe.repeat_kv",
+        lambda: keys[:, :, None].expand(-1, -1, 4, -1, -1).flatten(1, 2),
+        lambda: torch.ops.singe.repeat_kv(keys, 4),
     )
 
 
-def _compile(layer: Attention) -> Layer:
-    # A fresh start makes two graphs: the prefill's, and one for decoding at any cache length.
-    torch.compiler.reset()
-    return torch.compile(layer, fullgraph=True)
+def _median_ms(run: Callable[[], Tensor]) -> float:
+    def now() -> float:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        return time.perf_counter() * 1e3
+
+    times = []
+    for _ in range(_TIMED_RUNS):
+        start = now()
+        run()
+        times.append(now() - start)
+    return statistics.median(times)
 
 
-def _compare(output: Tensor, expected: Tensor, *, exact: bool) -> tuple[bool, str]:
-    if torch.equal(output, expected):
-        return True, "identical"
-    # Inductor fuses and reorders the softmax's arithmetic, which moves the last bits.
-    error = float((output - expected).float().norm() / expected.float().norm())
-    agrees = not exact and error <= max(2 * torch.finfo(output.dtype).eps, 1e-5)
-    return agrees, f"{'equal up to rounding' if agrees else 'DIFFERENT'} (error {error:.0e})"
-
-
-@torch.no_grad()
 def main() -> None:
-    """Prints the timings, and exits with an error if a result is not plain torch's."""
-    setup = _LLAMA_3_8B if torch.cuda.is_available() else _SMALL
-    where = torch.cuda.get_device_name() if setup.device == "cuda" else "the CPU"
-    print(
-        f"{setup.title}.\n"
-        f"{setup.heads} query heads share {setup.kv_heads} key-value heads of {setup.head_dim}, "
-        f"in {str(setup.dtype).removeprefix('torch.')} on {where}.\n"
-        f"{setup.batch} padded prompts of {setup.prompt_tokens} tokens, "
-        f"then {setup.decode_steps} decode steps. The compiled rows take a while to appear.\n\n"
-        f"{'':18}{'prefill ms':>12}{'decode ms a step':>18}   output, against eager torch's",
-        flush=True,
-    )
+    """Prints the timings, and exits with an error if a result is not stock's."""
     torch.manual_seed(0)
-    layer, steps = Attention(setup), _make_steps(setup)
-    libraries = {
-        "torch": Ops(torch.cat, _torch_repeat_kv, torch.masked_fill),
-        "singe": Ops(singe_ops.concat, singe_ops.repeat_kv, singe_ops.masked_fill),
-    }
-    expected = _generate(setup, layer, libraries["torch"], steps).output
+    if torch.cuda.is_available():
+        setup = "cuda", torch.bfloat16, 1
+        print(f"In bfloat16 on {torch.cuda.get_device_name()}.")
+    else:
+        setup = "cpu", torch.float32, _CPU_DIVISOR
+        print("No GPU was found, so these are small jobs on the CPU, where singe is no faster.")
+    jobs = [_fused(*setup), _single_op(*setup)]
+    if importlib.util.find_spec("transformers"):
+        jobs = [*_patched(*setup), *jobs]
+    else:
+        print("Install transformers to see `patch` too.")
 
-    all_agree = True
-    for mode in ("eager", "compiled"):
-        for library, ops in libraries.items():
-            run = _median_run(setup, layer if mode == "eager" else _compile(layer), ops, steps)
-            agrees, verdict = _compare(run.output, expected, exact=mode == "eager")
-            all_agree &= agrees
-            label = f"{library}, {mode}"
-            print(
-                f"{label:18}{run.prefill_ms:12.3f}{run.decode_step_ms:18.3f}   {verdict}",
-                flush=True,
-            )
-    if not all_agree:
-        raise SystemExit("The results differ from plain torch's.")
+    print(f"\n{'':30}{'stock ms':>10}{'singe ms':>10}{'relative error':>16}")
+    errors = []
+    for job in jobs:
+        expected, result = job.stock().float(), job.singe().float()  # These compile the kernels.
+        errors.append(float((result - expected).norm() / expected.norm()))
+        times = "".join(f"{_median_ms(run):10.3f}" for run in (job.stock, job.singe))
+        print(f"{job.title:30}{times}{errors[-1]:16.0e}", flush=True)
+    if not all(error <= _MAX_ERROR_IN_EPS * torch.finfo(setup[1]).eps for error in errors):
+        raise SystemExit("The results differ from stock's.")

@@ -1,4 +1,4 @@
-"""`python -m singe_ops info` and `clear-cache`."""
+"""`python -m singe_ops demo`, `info` and `clear-cache`."""
 
 import runpy
 
@@ -28,6 +28,19 @@ def write(folder, files):
     for name, contents in files.items():
         (folder / name).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder / name).write_bytes(contents)
+
+
+def test_the_demo_shows_the_three_ways_in(command):
+    rows = command("demo").splitlines()[-4:]
+    ways = [row.split()[0] for row in rows]
+    assert ways == ["patch:", "patch:", "fuse:", "torch.ops.singe.repeat_kv"]
+
+
+def test_the_demo_fails_when_a_result_is_wrong(command, monkeypatch):
+    monkeypatch.setattr("singe_ops._cli.demo._patched", lambda *setup: [])
+    monkeypatch.setattr(singe_ops, "fuse", lambda function: lambda *args: -function(*args))
+    with pytest.raises(SystemExit, match="differ"):
+        command("demo")
 
 
 def test_info_reports_on_the_installation(command, tmp_path):
