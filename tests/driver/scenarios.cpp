@@ -166,6 +166,8 @@ void a_child_can_build_the_kernel_that_was_compiling() {
 struct SlowKey {
   pid_t process;
 
+  // It is never among the recent entries, so that each lookup takes the lock.
+  bool operator==(const SlowKey&) const { return false; }
   bool operator<(const SlowKey& other) const {
     linger();
     return process < other.process;
