@@ -1,4 +1,4 @@
-"""The ops under measurement, each with the expression that a user of plain torch would write."""
+"""The ops under measurement, each with the fastest form that a user of plain torch would write."""
 
 import math
 from collections.abc import Sequence
@@ -39,8 +39,7 @@ def _rope_by_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = x.float()
-    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype)
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
 
 
 def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
@@ -49,8 +48,7 @@ def _add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tu
 
 
 def _masked_softmax(x: Tensor, hidden: Tensor, scale: float) -> Tensor:
-    scores = (x * scale).masked_fill(hidden, -math.inf)
-    return scores.softmax(-1, dtype=torch.float32).to(x.dtype)
+    return (x * scale).masked_fill_(hidden, -math.inf).softmax(-1)
 
 
 def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -106,7 +104,6 @@ LOGSUMEXP = Op("logsumexp", torch.logsumexp)
 SUM_SQUARE = Op("sum_square", lambda x, dim, keepdim: x.square().sum(dim, keepdim))
 VECTOR_NORM = Op("vector_norm", torch.linalg.vector_norm)
 
-# These expressions are those of transformers.
 ROPE = Op("rope", _rope, _STEPWISE)
 ROPE_BY_HALVES = Op("rope_by_halves", _rope_by_halves, _STEPWISE, fused=True)
 RMS_NORM = Op("rms_norm", _rms_norm, _STEPWISE)
