@@ -1,44 +1,38 @@
 """The README's chart."""
 
 import json
+from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.chart import __main__ as chart
+from benchmarks.chart.__main__ import main
+
+GENERATE = {"llama1b.1x512": {"ms": {"singe": 1.25, "stock": 14.5}}}
+MODEL = {
+    "sdpa.training": {"ms": {"stock": 170.2, "liger": 130.0, "singe": 110.9}},
+    "lora.training": {"ms": {"compiled": 400.0, "singe": 250.0}},
+}
 
 
-def write_results(path, **device_us):
-    workloads = [
-        {"name": "add.dense", "size": "large", "device_us": {"floor": 100, **device_us}},
-        {"name": "decode.add", "size": "small", "device_us": {}},
-    ]
-    path.write_text(json.dumps({"gpu": "H100", "torch": "2.11.0+cu130", "workloads": workloads}))
-    return str(path)
+def draw(folder, *documents):
+    paths = [folder / f"{index}.json" for index in range(len(documents))]
+    for path, rows in zip(paths, documents, strict=True):
+        path.write_text(json.dumps({"rows": rows}))
+    main([*map(str, paths), str(folder / "out.svg")])
+    return (folder / "out.svg").read_text()
 
 
-def test_the_chart_gives_the_large_workloads_in_the_same_bytes_each_time(tmp_path):
-    results = write_results(tmp_path / "results.json", singe=100, eager=400, inductor=125)
-    first, second = tmp_path / "first.svg", tmp_path / "second.svg"
-    for picture in (first, second):
-        chart.main([results, str(picture)])
-    svg = first.read_text()
-    assert svg == second.read_text()
-    for text in ("add.dense", "eager torch, geomean 0.25", "Inductor, geomean 0.80", "H100"):
-        assert text in svg
-    assert "decode.add" not in svg
+def test_it_shows_each_time_and_is_the_same_in_every_run(tmp_path):
+    picture = draw(tmp_path, GENERATE, MODEL)
+    texts = set(ElementTree.fromstring(picture).itertext())
+    assert {f"{ms} ms" for ms in (1.25, 14.5, 170, 130, 111, 400, 250)} <= texts
+    assert {"stock", "torch.compile", "Liger", "singe"} <= texts
+    assert draw(tmp_path, GENERATE, MODEL) == picture
 
 
-def test_a_run_without_a_peer_is_refused(tmp_path, capsys):
-    results = write_results(tmp_path / "results.json", singe=100, eager=400)
+@pytest.mark.parametrize("generate", [{}, [], {"llama1b.1x512": {"ms": {"singe": 1.0}}}])
+def test_it_leaves_no_job_out(generate, tmp_path, capsys):
     with pytest.raises(SystemExit):
-        chart.main([results, str(tmp_path / "chart.svg")])
-    assert "add.dense has no time for inductor" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("document", [[], {"rows": []}], ids=["ulps", "layer"])
-def test_another_commands_results_are_refused(document, tmp_path, capsys):
-    results = tmp_path / "results.json"
-    results.write_text(json.dumps(document))
-    with pytest.raises(SystemExit):
-        chart.main([str(results), str(tmp_path / "chart.svg")])
-    assert "it holds no large workload" in capsys.readouterr().err
+        draw(tmp_path, generate, MODEL)
+    assert "llama1b.1x512" in capsys.readouterr().err
+    assert not (tmp_path / "out.svg").exists()
