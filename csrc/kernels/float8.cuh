@@ -1,4 +1,4 @@
-// The 8-bit floats. They are only ever converted, so one software codec serves every GPU.
+// The 8-bit floats, which are only ever converted.
 #pragma once
 
 #include "convert.cuh"
@@ -29,6 +29,11 @@ struct Float8 {
   static SINGE_FN Float8 round(f32 value) {
     const u32 sign = bit_cast<u32>(value) >> 24 & 0x80;
     const u32 magnitude = bit_cast<u32>(value) & 0x7fffffff;
+    if constexpr (kRoundsToFloat8 && kNan != 0x80) {
+      constexpr f32 kLastInRange = kMantissaBits == 3 ? 464 : 0x1.dffffep15f;
+      const u32 saturated = float_to_float8<kMantissaBits>(value);
+      return {u8(::fabs(value) > kLastInRange ? saturated + (kOverflow - kLargest) : saturated)};
+    }
     if (value != value) return {u8(kNan | sign)};
     u32 code;
     if (magnitude < kRebias + (1u << 23)) {

@@ -272,6 +272,20 @@ SINGE_FN u32 floats_to_bfloats(f32 low, f32 high) {
 #endif
 }
 
+constexpr bool kRoundsToFloat8 = __CUDA_ARCH__ >= 890;
+
+// To e4m3fn or e5m2, with larger magnitudes as the largest finite one.
+template <int kMantissaBits>
+SINGE_FN u32 float_to_float8(f32 value) {
+  u16 pair;
+  if constexpr (kMantissaBits == 3) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(value), "f"(0.f));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(value), "f"(0.f));
+  }
+  return pair;
+}
+
 constexpr bool kHasTensorCores = __CUDA_ARCH__ >= 800;  // with the shape below, for both halves
 
 // See mma.cuh.

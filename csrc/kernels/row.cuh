@@ -5,12 +5,13 @@
 // Where an operand's rows lie side by side in memory, so do the threads that hold them. If the
 // outputs' rows do, packs run across rows as well, with one element of each.
 //
-// It can also sum a value over all rows, as the gradient of a weight needs. A row group then takes
+// It can also sum a value over rows, as the gradient of a weight needs. A row group then takes
 // many rows in turn, and leaves its own sums for a reduction to finish.
 #pragma once
 
 #include "gathered.cuh"
 #include "matrix.cuh"
+#include "row_division.cuh"
 #include "row_group.cuh"
 
 namespace singe {

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kMaxLanes = 32;       // the elements that each of the most threads can hold
 constexpr int kGatheredLanes = 24;  // the same, if each is loaded by itself
-constexpr int kPacksInFlight = 2;   // one was 3 to 6% slower on an H100, and four no faster
+constexpr int kPacksInFlight = 4;   // fewer spend more on merging the threads' results
 constexpr int kMaxThreads = 1024;
 constexpr int64_t kLongestRowOfBlock = kMaxLanes * kMaxThreads;
 

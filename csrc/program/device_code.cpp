@@ -164,10 +164,27 @@ class Writer {
       if (!carried_[id]) declare(id);
     }
     for (const NodeId id : nodes) {
-      begin(loop_of(id));
-      program_.nodes[id].reduces() ? define_reduction(id) : define(id);
+      if (divides_by_row(id)) {
+        begin(Loop::kNone);
+        define_row_division(id);
+      } else {
+        begin(loop_of(id));
+        program_.nodes[id].reduces() ? define_reduction(id) : define(id);
+      }
     }
     begin(Loop::kNone);
+  }
+
+  bool divides_by_row(NodeId id) const {
+    const Node& node = program_.nodes[id];
+    return node.op == Op::div && node.dtype == DType::F32 && loop_of(id) == Loop::kLanes &&
+           loop_of(node.args[1]) != Loop::kLanes;
+  }
+
+  void define_row_division(NodeId id) {
+    const Node& node = program_.nodes[id];
+    code_ << "    divide_by_row<RowGroup::kRows>(" << variable_of(id) << ", "
+          << variable_of(node.args[0]) << ", " << variable_of(node.args[1]) << ");\n";
   }
 
   void begin(Loop loop) {

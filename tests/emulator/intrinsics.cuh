@@ -159,6 +159,11 @@ inline u32 floats_to_bfloats(f32 low, f32 high) {
   return float_to_bfloat(low) | u32(float_to_bfloat(high)) << 16;
 }
 
+// So the emulator runs the software codec, which no test on a recent GPU reaches.
+constexpr bool kRoundsToFloat8 = false;
+template <int kMantissaBits>
+u32 float_to_float8(f32 value);
+
 constexpr bool kHasTensorCores = true;
 
 template <bool kBfloat>

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import singe_ops
 from tests.support.backends import on_kernels
+from tests.support.compare import assert_same_bits
 
 # From a program's line to the same in torch, along the last dim.
 REDUCTIONS = {
@@ -131,3 +132,16 @@ def test_a_sum_over_rows_may_keep_dims(scale_shape, shift_shape, order, device):
     gradients = torch.autograd.grad(singe_ops.fuse(modulate)(*leaves), leaves, incoming.to(device))
     expected = torch.autograd.grad(modulate(*exact), exact, incoming.double())
     assert_close(gradients, expected, check_dtype=False, check_device=False, atol=1e-4, rtol=1e-5)
+
+
+@on_kernels
+def test_a_division_by_a_rows_value_has_the_bits_of_any_other(device):
+    program = "singe-program 2 float32\n%0 = tensor float32\n%1 = tensor float32\n"
+    program += "%2 = amax %1 -1\n%3 = div %0 %2\noutput %3\n"
+    special = torch.tensor([0, -0.0, torch.inf, torch.nan, 1e-45, 1e-30, 3e38, 2 - 2**-23])
+    x, divisors = torch.randn(400, 64), torch.randn(400, 1)
+    x[100:200] *= 2.0 ** torch.randint(-70, 70, (100, 1))
+    divisors[150:250] *= 2.0 ** torch.randint(-70, 70, (100, 1))
+    x[300:364, 0], divisors[300:364, 0] = torch.cartesian_prod(special, special).T
+    (result,) = run_as_one_launch(program, x.to(device), divisors.repeat(1, 64).to(device))
+    assert_same_bits(result.nan_to_num(), (x / divisors).nan_to_num())
