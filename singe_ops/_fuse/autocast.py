@@ -13,7 +13,7 @@ from singe_ops._ops.counterparts import COUNTERPARTS, IN_THE_WIDEST, KEYS, has_r
 # Other names in `rules` for the ops that have counterparts.
 _SPELLINGS = {
     **dict.fromkeys(["__rdiv__", "__rtruediv__"], "reciprocal"),
-    **dict.fromkeys(["norm", "linalg_vector_norm"], "vector_norm"),
+    **dict.fromkeys(["norm", "linalg_norm", "linalg_vector_norm"], "vector_norm"),
     "__rpow__": "pow",
     "arctan2": "atan2",
 }

@@ -7,68 +7,45 @@ writes the same walk into the host program. What it cannot see into, it refuses.
 
 import collections
 import contextlib
-import enum
 import functools
 import importlib.util
 import inspect
-import logging
 import operator
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from singe_ops._fuse.arguments import DICTS, OPTIONS, number_type
+from singe_ops._fuse.arguments import DICTS
 from singe_ops._fuse.errors import is_library, refuse
-from singe_ops._fuse.host import Host, has_type, is_alike, is_same, unary
+from singe_ops._fuse.host import BrokenAssumptionError, Host, has_type, is_alike, is_same, unary
+from singe_ops._fuse.kinds import (
+    hides_state,
+    is_fixed,
+    is_plain,
+    is_pure_module,
+    is_torch_function,
+    is_transform,
+)
 from singe_ops._fuse.reads import WHOLE, Path, Reads, reads_of
 from singe_ops._fuse.settings import QUESTIONS, is_about_state
 from singe_ops._fuse.snapshot import Snapshot
 
 _MAX_VALUES = 2000
-_PURE_MODULES = (
-    "builtins",
-    "functools",
-    "itertools",
-    "math",
-    "operator",
-    "_operator",
-    "_collections",
-    "warnings",  # like `print` and loggers, it runs only while tracing
-    "_warnings",
-)
-_PURE_PACKAGES = ("torch", "singe_ops")
-_VALUES = (
-    *OPTIONS,
-    bytes,
-    range,
-    slice,
-    types.EllipsisType,
-    torch.finfo,
-    torch.iinfo,
-    torch.memory_format,
-)
 _CONTAINERS = (tuple, list, *DICTS, collections.defaultdict)
 # With these, code can set an attribute whose name it does not hold.
 _SETTERS = ("setattr", "delattr", "vars", "__dict__", "__setattr__")
-_FIXED = (
-    enum.Enum,
-    enum.EnumMeta,
-    logging.Logger,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-    torch._ops.OpOverload,
-    torch._ops.OpOverloadPacket,
-)
 
 
 class Captures:
-    """What `function`, and the `objects` among its arguments, lead to."""
+    """What `function`, and the `objects` and `strings` among its arguments, lead to."""
 
-    def __init__(self, host: Host, function: object, objects: list[int]) -> None:
+    def __init__(
+        self, host: Host, function: object, objects: Sequence[int] = (), strings: Sequence[str] = ()
+    ) -> None:
         self.tensors: dict[int, int] = {}  # the slot of each tensor, by its id
         self.questions: set[Callable[[], bool]] = set()  # about torch's settings
         self._host = host
@@ -79,7 +56,12 @@ class Captures:
         self._reads = Reads()
         self._first_slots: dict[int, int] = {}
         self._reached: set[int] = set()
+        self._defined: set[int] = set()  # the functions whose definitions are checked
+        for string in strings:
+            self._reads.add(string)  # it may reach `getattr`
         root = host.constant(function)
+        if isinstance(function, types.FunctionType) and any(_definition_of(function)[1:]):
+            self._pin_definition(root)
         # Code that is found late may name attributes of an object that was found early.
         known = None
         while known != (self._reads.names, self._reads_any_attribute):
@@ -134,12 +116,12 @@ class Captures:
 
     def _watch(self, slot: int, name: str, paths: frozenset[Path] = WHOLE) -> None:
         value = self._host.values[slot]
-        if _is_pure_module(value):
+        if is_pure_module(value):
             return
         self._reached.add(slot)
         if len(self._reached) > _MAX_VALUES:
             refuse(f"expected the function to capture at most {_MAX_VALUES} values")
-        if _is_plain(value):
+        if is_plain(value):
             self._host.pin(slot, is_alike)
             if isinstance(value, str):
                 self._reads.add(value)  # it may reach `getattr`
@@ -147,11 +129,20 @@ class Captures:
         first = self._first_slots.setdefault(id(value), slot)
         if first != slot:
             self._host.check(is_same, slot, first)
-        if inspect.isclass(value) or (inspect.isroutine(value) and not inspect.ismethod(value)):
+        if isinstance(value, types.FunctionType):
+            self._pin_definition(first)
+        elif inspect.isclass(value) or (inspect.isroutine(value) and not inspect.ismethod(value)):
             self._host.pin(first, is_same)
         else:
             self._host.check(has_type, first, self._host.constant(type(value)))
         self._look_into(first, name, paths)
+
+    def _pin_definition(self, slot: int) -> None:
+        if slot not in self._defined:
+            self._defined.add(slot)
+            function = self._host.values[slot]
+            expected = self._host.constant((function, *_definition_of(function)))
+            self._host.check(_require_definition, slot, expected)
 
     def _look_into(self, slot: int, name: str, paths: frozenset[Path] = WHOLE) -> None:
         if (slot, paths) in self._seen:
@@ -159,7 +150,7 @@ class Captures:
         self._seen.add((slot, paths))
         value = self._host.values[slot]
         self._holders.setdefault(slot, name)
-        if _is_torch_function(value):
+        if is_torch_function(value) or is_transform(value):
             self._watch_setting(value, [value.__name__])
         if isinstance(value, Tensor):
             self.tensors[id(value)] = slot
@@ -178,9 +169,9 @@ class Captures:
                 self._watch_object(slot, name)
         elif isinstance(value, (set, frozenset)):
             self._host.pin(self._host.apply(unary, slot, frozenset))
-        elif _is_fixed(value):
+        elif is_fixed(value):
             self._host.pin(slot, is_same)
-        elif _hides_state(value):
+        elif hides_state(value):
             refuse(
                 f"cannot tell when `{name}`, a {type(value).__name__}, would give another value; "
                 "pass what it gives as an argument"
@@ -203,7 +194,7 @@ class Captures:
             self._functions[function] = None
             self._watch_builtins_and_settings(function, reads)
         self._reads_any_attribute |= not all(
-            _is_pure_module(function.__globals__.get(name)) for name in reads.searched
+            is_pure_module(function.__globals__.get(name)) for name in reads.searched
         )
         namespace = host.constant(function.__globals__)
         for name in sorted(reads.globals & function.__globals__.keys()):
@@ -215,7 +206,7 @@ class Captures:
         for name in sorted(reads.imports):
             self._watch_import(name, function.__globals__.get("__package__"))
         for default in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            if not _is_plain(default):
+            if not is_plain(default):
                 self._watch(host.constant(default), f"a default of {function.__name__}")
 
     def _follow_method(self, function: types.FunctionType) -> None:
@@ -244,10 +235,27 @@ class Captures:
                 for attribute in attributes:
                     value = vars(value).get(attribute) if inspect.ismodule(value) else None
                 self._watch_setting(value, path)
-            elif _is_torch_function(value):
+                if inspect.ismodule(value):
+                    self._watch_loose_module(value)
+                elif inspect.isfunction(value) and not is_library(value.__globals__):
+                    self._look_into(self._host.constant(value), ".".join(path))  # a patch of torch
+            elif is_torch_function(value):
                 self._watch_setting(value, [value.__name__])
 
+    def _watch_loose_module(self, module: types.ModuleType) -> None:
+        """In `getattr(torch, name)`, or after `t = torch`, any name may be one of its own."""
+        pending, seen = [module], {module}
+        for parent in pending:
+            for name in sorted(self._reads.names.keys() & vars(parent).keys()):
+                value = vars(parent)[name]
+                self._watch_setting(value, [parent.__name__, name])
+                if inspect.ismodule(value) and value not in seen and is_library(vars(value)):
+                    seen.add(value)
+                    pending.append(value)
+
     def _watch_setting(self, value: Any, path: list[str]) -> None:
+        if is_transform(value):
+            refuse("cannot fuse a transform of torch.func; apply it to the fused function")
         if any(value is question for question in QUESTIONS):
             self.questions.add(value)
         elif any(map(is_about_state, path)) and not inspect.isclass(value):
@@ -301,7 +309,7 @@ class Captures:
                 attributes.append(attribute)
         if self._reads_any_attribute:
             own = getattr(value, "__dict__", {}).items()
-            attributes += [key for key, item in own if _is_plain(item) and key[:2] != "__"]
+            attributes += [key for key, item in own if is_plain(item) and key[:2] != "__"]
         if isinstance(value, torch.nn.Module) and hasattr(value, "__iter__"):
             attributes += ["_modules", "_parameters"]
         self._watch_attributes(slot, name, attributes)
@@ -332,43 +340,21 @@ class Captures:
             self._watch(value, f"{name}.{attribute}", self._reads.names.get(attribute, WHOLE))
 
 
-def _is_plain(value: object) -> bool:
-    return bool(number_type(value)) or isinstance(value, _VALUES)
+def _definition_of(function: types.FunctionType) -> tuple[Any, ...]:
+    """What can be replaced in a function, as a notebook does when it reloads a module."""
+    keywords = function.__kwdefaults__
+    return function.__code__, function.__defaults__, keywords and dict(keywords)
 
 
-def _is_pure_module(value: object) -> bool:
-    return isinstance(value, types.ModuleType) and _is_pure(value.__name__)
-
-
-def _is_pure(module: str) -> bool:
-    return module in _PURE_MODULES or module.partition(".")[0] in _PURE_PACKAGES
-
-
-def _is_fixed(value: Any) -> bool:
-    """Whether `value` is compiled code, or a constant, that depends on nothing that can change."""
-    if (
-        isinstance(value, _FIXED)
-        or inspect.isdatadescriptor(value)
-        or type(value).__name__ in ("ufunc", "_ArrayFunctionDispatcher")
+def _require_definition(function: Any, expected: tuple[Any, ...]) -> None:
+    same, code, defaults, keywords = expected
+    if not (
+        function is same
+        and function.__code__ is code
+        and function.__defaults__ is defaults
+        and function.__kwdefaults__ == keywords
     ):
-        return True
-    module = getattr(value, "__module__", None) or ""
-    return (inspect.isbuiltin(value) or inspect.isclass(value)) and (
-        module == "numpy" or _is_pure(module)
-    )
-
-
-def _hides_state(value: object) -> bool:
-    return inspect.isroutine(value) or not (
-        hasattr(value, "__dict__") or hasattr(value, "__slots__")
-    )
-
-
-def _is_torch_function(value: Any) -> bool:
-    """Not a method, which is about its object."""
-    if inspect.isfunction(value):
-        return is_library(value.__globals__) and "." not in value.__qualname__
-    return inspect.isbuiltin(value) and str(value.__module__).partition(".")[0] == "torch"
+        raise BrokenAssumptionError
 
 
 def _variables_from(module: str) -> dict[str, Any]:

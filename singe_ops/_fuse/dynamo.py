@@ -17,9 +17,9 @@ from singe_ops._fuse.arguments import OPTIONS, Layout, assemble
 from singe_ops._fuse.captures import Captures
 from singe_ops._fuse.composites import COMPOSITES
 from singe_ops._fuse.host import Host
+from singe_ops._fuse.names import name_of, rule_name_of
 from singe_ops._fuse.rules import RULES
 from singe_ops._fuse.symbolic import for_compile, for_export
-from singe_ops._fuse.tracer import name_of, rule_name_of
 from singe_ops._fuse.traces import traces_by_name
 from singe_ops._ops.overloads import ops
 from singe_ops._program.graph import Node, Output, Program
@@ -105,7 +105,7 @@ def _is_plain(value: Any) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_self_contained(name: str) -> bool:
-    return Captures(Host([]), traces_by_name[name].function, []).are_empty
+    return Captures(Host([]), traces_by_name[name].function).are_empty
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

@@ -1,8 +1,18 @@
 """Errors that point at the user's line."""
 
 import inspect
-from collections.abc import Mapping
-from typing import Any, NoReturn
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn, TypeVar
+
+_R = TypeVar("_R")
+
+
+class _LastRefusal(threading.local):
+    message: str | None = None
+
+
+_last_refusal = _LastRefusal()
 
 
 def is_library(namespace: Mapping[str, Any]) -> bool:
@@ -15,7 +25,19 @@ def refuse(reason: str, error: type[Exception] = NotImplementedError) -> NoRetur
     while frame and frame.f_back and is_library(frame.f_globals):
         frame = frame.f_back
     place = f" (at {frame.f_code.co_filename}:{frame.f_lineno})" if frame else ""
-    raise error(f"singe_ops.fuse: {reason}{place}") from None
+    message = f"singe_ops.fuse: {reason}{place}"
+    if error is NotImplementedError:
+        _last_refusal.message = message
+    raise error(message) from None
+
+
+def without_fallbacks(action: Callable[[], _R]) -> _R:
+    """Raises a refusal that `action` catches, since the unfused function would not have met it."""
+    _last_refusal.message = None
+    result = action()
+    if _last_refusal.message:
+        raise NotImplementedError(_last_refusal.message)
+    return result
 
 
 def require(condition: bool, expected: str, error: type[Exception] = RuntimeError) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from singe_ops._fuse import randomness
-from singe_ops._fuse.conversions import require_fit
-from singe_ops._fuse.errors import refuse
+from singe_ops._fuse.conversions import require_fit, require_integer_fit
+from singe_ops._fuse.errors import refuse, require
 from singe_ops._fuse.graph import Graph
 from singe_ops._fuse.nodes import Node
 from singe_ops._fuse.numbers import Number
@@ -38,6 +38,9 @@ def _shape(sizes: Sequence[Any], size: Any) -> list[Any]:
 
 def _filled(graph: Graph, shape: Sequence[Any], value: Any, like: Node, dtype: torch.dtype) -> Node:
     require_fit(value, dtype)
+    if isinstance(value, Node):  # torch reads it as a number
+        require(not value.rank, "a number or a 0-d tensor as the value", TypeError)
+        value = graph.apply("detach", value)
     if not shape:  # it has to know its device
         return graph.view(_filled(graph, [1], value, like, dtype), graph.describe("squeeze", 0))
     result = graph.cast(value, dtype)
@@ -47,8 +50,28 @@ def _filled(graph: Graph, shape: Sequence[Any], value: Any, like: Node, dtype: t
 
 
 def _full(graph: Graph, size: Any, b: Any, *, dtype: Any = None, device: Any = None) -> Node:
-    natural = torch.get_default_dtype() if isinstance(b, float) else graph.node(b).dtype
-    return _filled(graph, _shape((), size), b, _argument_on(graph, device), dtype or natural)
+    dtype = dtype or _natural_dtype(graph, b)
+    return _filled(graph, _shape((), size), b, _argument_on(graph, device), dtype)
+
+
+def _natural_dtype(graph: Graph, value: Any) -> torch.dtype:
+    """Of a tensor that is filled with `value`. A 0-d tensor counts as the number that it holds."""
+    dtype = graph.node(value).dtype
+    if dtype.is_floating_point:
+        return torch.get_default_dtype()
+    if dtype.is_complex:
+        return torch.promote_types(torch.get_default_dtype(), torch.complex32)
+    return dtype if dtype == torch.bool else torch.int64
+
+
+def _tensor(graph: Graph, data: Any, *, dtype: Any = None, device: Any = None) -> Node:
+    if isinstance(data, (tuple, list)):
+        refuse("cannot fuse `torch.tensor` of a list; make it outside, and pass it")
+    if isinstance(data, Node):
+        return graph.cast(graph.apply("detach", data), dtype or data.dtype)
+    dtype = dtype or _natural_dtype(graph, data)
+    require_integer_fit(dtype, data)
+    return graph.cast(data, dtype)
 
 
 def _constant(value: float, graph: Graph, *sizes: Any, size: Any = None, **options: Any) -> Node:
@@ -111,6 +134,7 @@ def _random_like(
 
 FACTORIES: dict[str, Callable[..., Node]] = {
     "arange": _arange,
+    "tensor": _tensor,
     "full": _full,
     "new_full": _new_full,
     **dict.fromkeys(["zeros", "empty"], partial(_constant, 0.0)),

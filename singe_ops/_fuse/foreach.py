@@ -76,6 +76,10 @@ def _call_at(
 def _as_lists(results: Sequence[Any]) -> Any:
     """One result whose leaves are lists, from results that have the same structure."""
     first = results[0]
+    if isinstance(first, (dict, tuple, list)) and any(
+        type(one) is not type(first) or len(one) != len(first) for one in results
+    ):
+        raise ValueError("singe_ops.fuse: expected the calls of foreach to return one structure")
     if isinstance(first, dict):
         return type(first)((key, _as_lists([one[key] for one in results])) for key in first)
     if not isinstance(first, (tuple, list)):

@@ -51,12 +51,17 @@ def _index(graph: Graph, a: Node, index: Any) -> Node:
         dims += [dim] if isinstance(item, Node) else []
         dim += skipped if item is ... else not isinstance(item, int)
     basic = tuple(slice(None) if isinstance(item, Node) else item for item in items)
-    a, first = _viewed(graph, "__getitem__", a, basic), dims[0]
+    a = _viewed(graph, "__getitem__", a, basic)
+    # Torch takes a 0-d index for an integer, which has no say in where the others' dims go.
+    wide = [at for at, one in enumerate(indices) if one.rank] or [0]
+    first = dims[wide[0]] - wide[0]
     if len(indices) == 1:
         return _take(graph, "index", a, first, indices[0])
     flat = _flat_index(graph, indices, [graph.shapes.of(a)[dim] for dim in dims])
-    if dims[-1] - first >= len(dims):  # torch puts the dims of indices that lie apart first
-        a, first = _viewed(graph, "movedim", a, dims, list(range(len(dims)))), 0
+    if dims[wide[-1]] - wide[-1] > first:  # torch puts the dims of indices that lie apart first
+        first = 0
+    if dims != (together := list(range(first, first + len(dims)))):
+        a = _viewed(graph, "movedim", a, dims, together)
     a = _viewed(graph, "flatten", a, first, first + len(dims) - 1)
     return _take(graph, "gather", a, first, flat)
 

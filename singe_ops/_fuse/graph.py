@@ -102,7 +102,7 @@ class Graph:
     def apply(self, operation: str, *operands: Any) -> Node:
         node = self._derive(operation, operands)
         # A program's value has the dims that it was reduced from, and so never promotes as 0-d.
-        if any(x.rank == 0 and any(rank for rank, _ in x.inputs) for x in node.arguments):
+        if any(x.rank == 0 and _may_keep_dims(x) for x in node.arguments):
             return self._promoted(node)
         return self._add(node)
 
@@ -256,6 +256,10 @@ class Graph:
             refuse(f"expected at most {MAX_NODES} operations, inputs and constants")
         self._count += 1
         return node
+
+
+def _may_keep_dims(node: Node) -> bool:
+    return any(rank for rank, _ in node.inputs) or not all(x.is_in_memory for x in node.sources)
 
 
 def _elementwise(operation: str, arguments: tuple[Node, ...], dtype: torch.dtype) -> Node:

@@ -37,26 +37,26 @@ class HostProgram:
         return slots
 
 
-class _BrokenAssumptionError(Exception):
+class BrokenAssumptionError(Exception):
     pass
 
 
 def is_same(value: object, expected: object) -> None:
     if value is not expected:
-        raise _BrokenAssumptionError
+        raise BrokenAssumptionError
 
 
 def is_equal(value: Any, expected: object) -> None:
     if isinstance(expected, float) and (expected == 0 or math.isnan(expected)):
         is_alike(float(value), expected)
     elif value != expected:
-        raise _BrokenAssumptionError
+        raise BrokenAssumptionError
 
 
 def is_alike(value: object, expected: object) -> None:
     """Tells 1 from 1.0, and 0.0 from -0.0, and takes NaN for NaN."""
     if value is not expected and repr(value) != repr(expected):
-        raise _BrokenAssumptionError
+        raise BrokenAssumptionError
 
 
 def has_type(value: object, expected: type) -> None:

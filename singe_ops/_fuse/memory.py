@@ -44,13 +44,20 @@ class Memory:
         return self.inputs[slot]
 
     def view(self, value: Value, views: Sequence[View]) -> Value:
-        whole, chain = _whole_of(value), (*value.views, *views)
+        whole, chain = value.whole, (*value.views, *views)
         # What was last written through these very views needs no copy of the whole to be read.
         last = list(self._writes.get(self._slots.get(id(whole), -1), {}).items())[-1:]
         is_last = last and last[0][0] == chain
         result = Value.of(last[0][1] if is_last else self._graph.view(value.node, *views))
         result.viewed, result.views = whole, chain
+        result.maybe_copy = result if any(x.kind in MAY_COPY for x in views) else value.maybe_copy
         self._views[id(whole)].append(result)
+        return result
+
+    def picked(self, value: Value, node: Node) -> Value:
+        """`node` is a copy of a part of `value`, where torch would give a view."""
+        result, whole = Value.of(node), value.whole
+        result.picked_from = whole, whole.node
         return result
 
     def readable(self, value: Value) -> Value:
@@ -59,21 +66,25 @@ class Memory:
                 "cannot tell whether an update reaches this tensor through `reshape`, `flatten` "
                 "or `contiguous`, which may give a copy; use `view` or `clone`"
             )
+        if source := value.whole.picked_from:
+            whole, node = source
+            if self.readable(whole).node is not node:
+                refuse("cannot fuse an update that reaches `x[i]` for a 0-d `i`; use `clone`")
         return value
 
     def write(self, destination: Value, node: Node) -> None:
-        graph, whole, views = self._graph, _whole_of(destination), destination.views
-        slot = self._slots.get(id(whole))
-        may_copy = any(view.kind in MAY_COPY for view in views)
-        if any(view.kind == "expand" for view in views) or (may_copy and slot is not None):
+        graph, whole, views = self._graph, destination.whole, destination.views
+        slot, maybe_copy = self._slots.get(id(whole)), destination.maybe_copy
+        if whole.picked_from:
+            refuse("cannot fuse an update through `x[i]` for a 0-d `i`; use a number or `clone`")
+        if any(x.kind == "expand" for x in views) or (maybe_copy is not None and slot is not None):
             refuse(
                 "cannot fuse an update through `expand`, or through `reshape`, `flatten` or "
                 "`contiguous`, which may give a copy; use `view` or `clone`"
             )
-        if may_copy:  # which makes no difference, if the others are never used again
-            for sharer in (whole, *self._views.pop(id(whole))):
-                sharer.is_stale = sharer is not destination
-            destination.node, destination.viewed, destination.views = node, None, ()
+        if maybe_copy is not None:
+            self._take_for_a_copy(maybe_copy)
+            self.write(destination, node)
             return
         if any(view.kind in DETACHES for view in views):
             self._require_no_gradient(node)
@@ -106,7 +117,7 @@ class Memory:
 
     def schedule(self, schedule: Schedule, returned: Sequence[Value]) -> dict[int, int]:
         """Has the updates and the `returned` tensors computed. Gives the latter's slots, by id."""
-        wholes = [_whole_of(value) for value in returned]
+        wholes = [value.whole for value in returned]
         new = {id(whole): whole.node for whole in wholes if id(whole) not in self._slots}
         computed = schedule.compute([write.node for write in self.writes()], list(new.values()))
         slots = self._slots | dict(zip(new, computed, strict=True))
@@ -139,10 +150,21 @@ class Memory:
                 return True
         return False
 
+    def _take_for_a_copy(self, copy: Value) -> None:
+        """Whether it is one makes no difference, if only it and its views are used again."""
+        whole, steps = copy.whole, len(copy.views)
+        for sharer in (whole, *self._views.pop(id(whole))):
+            sharer.is_stale = sharer.maybe_copy is not copy
+            if not sharer.is_stale:
+                sharer.viewed, sharer.views, sharer.maybe_copy = None, sharer.views[steps:], None
+                if sharer is not copy:
+                    sharer.viewed = copy
+                    self._views[id(copy)].append(sharer)
+
     def _assign(self, whole: Value, node: Node) -> None:
         whole.node = node
         for view in self._views[id(whole)]:
-            view.is_stale = any(one.kind in MAY_COPY for one in view.views)
+            view.is_stale = view.maybe_copy is not None
             view.node = self._graph.view(node, *view.views)
 
     def _with_rank_of(self, node: Node, slot: int) -> Node:
@@ -173,7 +195,3 @@ class Memory:
             is_input = node.takes_tensor and node.slot is not None
             if is_input and host.pin(host.apply(getattr, node.slot or 0, "requires_grad"), is_same):
                 refuse("cannot write a value that needs gradients to a detached tensor; detach it")
-
-
-def _whole_of(value: Value) -> Value:
-    return value if value.viewed is None else value.viewed

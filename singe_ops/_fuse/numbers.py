@@ -56,6 +56,23 @@ class Number:
     def __round__(self, digits: int | None = None) -> "Number":
         return Number(self.host, self.host.apply(round, self.slot, digits))
 
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return combine(operator.floordiv, self, other), combine(operator.mod, self, other)
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return combine(operator.floordiv, other, self), combine(operator.mod, other, self)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
+        """For `np.sqrt(x.shape[-1])`, which is then a step like `math.sqrt`."""
+        is_plain = method == "__call__" and not options and ufunc.nout == 1 and ufunc.nin <= 2
+        if not (is_plain and all(map(number_type, operands))):
+            return getattr(ufunc, method)(*pinned(operands), **options)
+
+        def step(*numbers: Any) -> Any:
+            return ufunc(*numbers).item()
+
+        return self.map(step) if ufunc.nin == 1 else combine(step, *operands)
+
     def __hash__(self) -> int:
         return hash(self.pin())
 

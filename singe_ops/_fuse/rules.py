@@ -6,7 +6,7 @@ One rule serves every spelling: operator, method, function and op, in place or n
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,8 +18,7 @@ from singe_ops._fuse.gathers import GATHERS
 from singe_ops._fuse.graph import Graph
 from singe_ops._fuse.joins import cat, stack
 from singe_ops._fuse.nodes import Node
-from singe_ops._fuse.numbers import pinned
-from singe_ops._fuse.shapes import wrapped
+from singe_ops._fuse.reductions import REDUCTIONS
 from singe_ops._program.graph import dtype_name
 from singe_ops._program.operations import OPERATIONS
 
@@ -92,9 +91,6 @@ _REFLECTED = {
     "__rlshift__": "bitwise_left_shift",
     "__rrshift__": "bitwise_right_shift",
 }
-
-# Where torch has a method such as `add_` for an operator such as `+=`, it passes that instead.
-AUGMENTED = {f"__i{name}__": f"__{name}__" for name in ("and", "or", "xor", "lshift", "rshift")}
 
 # These give back the very tensor that they got, if there is nothing to do.
 MAY_ALIAS = {"to", "type", "type_as", "positive", *_DTYPE_METHODS}
@@ -216,6 +212,8 @@ def _nan_to_num(
 
 def _to(graph: Graph, a: Node, *targets: Any, **options: Any) -> Node:
     """The tracer has already checked a device among the targets."""
+    if "memory_format" in options:
+        refuse("cannot fuse `to` with a memory_format; use `contiguous`, or call it outside")
     dtypes = [target.dtype if isinstance(target, Node) else target for target in targets]
     dtypes += [options.get("dtype"), options["b"].dtype if "b" in options else None]
     return graph.cast(a, next((one for one in dtypes if isinstance(one, torch.dtype)), a.dtype))
@@ -238,88 +236,20 @@ def _copy(graph: Graph, a: Node, b: Any, non_blocking: bool = False) -> Node:
     return graph.spread(b, a, a.dtype)
 
 
-def _tensor(
-    graph: Graph, data: Any, *, dtype: torch.dtype | None = None, device: object = None
-) -> Node:
-    number = graph.node(data)
-    natural = torch.get_default_dtype() if isinstance(data, float) else number.dtype
-    require_integer_fit(dtype or natural, data)
-    return graph.cast(number, dtype or natural)
-
-
-def _reduce(
-    operation: str,
-    parameters: tuple[Node, ...],
-    graph: Graph,
-    a: Node,
-    dim: Any = None,
-    keepdim: Any = False,
-    *,
-    dtype: torch.dtype | None = None,
-) -> Node:
-    dims = _reduced_dims(operation, pinned(dim), a.rank or 0)
-    operand = graph.cast(a, dtype) if dtype else a
-    result = graph.reduce(operation, (operand, *parameters), dims, bool(keepdim))
-    return graph.convert(result, dtype or result.dtype)
-
-
-def _reduced_dims(operation: str, dim: Any, rank: int) -> tuple[int, ...]:
-    """Counted from the end. A 0-d tensor takes the dims of a 1-D one, and has none to reduce."""
-    named = [] if dim is None else list(dim) if isinstance(dim, Sequence) else [dim]
-    # In torch, an empty list means no dim to `all` and `any`, and every dim to the others.
-    if dim is None or not (named or operation in ("all", "any")):
-        return tuple(range(-rank, 0))
-    dims = {wrapped(one, rank) - max(rank, 1) for one in named}
-    if len(dims) < len(named):
-        refuse(f"expected each dim at most once, but got {named}", RuntimeError)
-    return tuple(sorted(dims)) if rank else ()
-
-
-def _norm(graph: Graph, a: Node, ord: Any = 2, *args: Any, **options: Any) -> Node:
-    order = 2.0 if isinstance(ord, str) and ord == "fro" else float(ord)
-    return _reduce("vector_norm", (graph.order(order),), graph, a, *args, **options)
-
-
-def _extreme(name: str, graph: Graph, a: Node, b: Any = None, *args: Any, **options: Any) -> Any:
-    if isinstance(b, Node):
-        return graph.apply(f"{name}imum", a, b)
-    if b is None and not options:
-        return _reduce(f"a{name}", (), graph, a)
-    return _with_index(name, graph, a, *(() if b is None else (b,)), *args, **options)
-
-
-def _with_index(name: str, graph: Graph, a: Node, dim: Any, keepdim: Any = False) -> Any:
-    """The first extreme gets the whole gradient, where `amax` shares it among ties."""
-    dims, kind = _reduced_dims(name, pinned(dim), a.rank or 0), getattr(torch.return_types, name)
-    if not dims:
-        return kind((a, graph.spread(0, a, torch.int64)))
-    length = graph.shapes.of(a)[dims[0]]
-    if not length:
-        refuse(f"expected the dim of `{name}` to have elements", IndexError)
-    a, position = graph.cast(a, a.dtype), graph.iota(length, dims[0], a)
-    extreme = graph.reduce(f"a{name}", [graph.apply("detach", a)], dims, True)
-    is_extreme = graph.apply("logical_or", graph.apply("eq", a, extreme), graph.apply("isnan", a))
-    index = graph.reduce("amin", [graph.apply("where", is_extreme, position, length)], dims, True)
-    if a.dtype.is_floating_point:
-        chosen = graph.apply("where", graph.apply("eq", position, index), a, 0)
-        extreme = graph.reduce("sum", [chosen], dims, True)
-    views = [] if keepdim else [graph.describe("squeeze", dims[0] + (a.rank or 0))]
-    return kind((graph.view(extreme, *views), graph.view(index, *views)))
-
-
 def _rules() -> dict[str, Rule]:
     bind = functools.partial
     by_arity: dict[int, Rule] = {1: _unary, 2: _binary, 3: _ternary}
     # Each row of the table serves the function of its name, unless that has a rule below.
     rules: dict[str, Rule] = {
-        name: bind(_reduce, name, ()) if row.reduces else bind(by_arity[row.arity], name)
+        name: bind(by_arity[row.arity], name)
         for name, row in OPERATIONS.items()
-        if row.arity and not row.gathers and name not in _VIEWS
+        if row.arity and not (row.reduces or row.gathers or name in _VIEWS)
     }
     rules |= {
         **{name: bind(_type, dtype=dtype) for name, dtype in _DTYPE_METHODS.items()},
         **FACTORIES,
         **GATHERS,
+        **REDUCTIONS,
         "add": bind(_scaled, "add"),
         "sub": bind(_scaled, "sub"),
         "addcmul": bind(_addc, "mul"),
@@ -349,14 +279,8 @@ def _rules() -> dict[str, Rule]:
         "zeros_like": bind(_full_like, b=0),
         "empty_like": bind(_full_like, b=0),
         "ones_like": bind(_full_like, b=1),
-        "tensor": _tensor,
-        "max": bind(_extreme, "max"),
-        "min": bind(_extreme, "min"),
         "stack": stack,
         "cat": cat,
-        "norm": _norm,
-        "vector_norm": _norm,
-        "linalg_vector_norm": _norm,
     }
     rules |= {other: rules[name] for name, others in _SYNONYMS.items() for other in others.split()}
     return rules | {other: bind(_reflected, rules[name]) for other, name in _REFLECTED.items()}

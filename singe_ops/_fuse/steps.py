@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_functorch_wrapped_tensor
 
 from singe_ops._ops.overloads import ops
 
@@ -33,6 +34,8 @@ def _concat(*operands: Any) -> Tensor:
 
 def _scatter(old: Tensor, new: Tensor, views: tuple[tuple[str, int], ...], *rest: Any) -> Tensor:
     """A copy of `old` with `new` written through `views`, each a kind and a count of `rest`."""
+    if is_functorch_wrapped_tensor(new):  # under `vmap`, the copy has to be mapped where `new` is
+        old = torch.where(new.new_ones((), dtype=torch.bool), old, old)
     result: Tensor = ops.cast.default(old, old.dtype)
     part = result
     for kind, count in views:

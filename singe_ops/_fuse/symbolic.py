@@ -14,7 +14,7 @@ from torch import Tensor
 from singe_ops._fuse.host import unary
 from singe_ops._fuse.trace import Call, Trace
 from singe_ops._ops.overloads import symbolic_tensor
-from singe_ops._program.graph import Node
+from singe_ops._program.graph import Node, Output
 from singe_ops._program.text import read
 
 _ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)
@@ -37,7 +37,7 @@ def for_compile(trace: Trace, slots: list[Any]) -> Trace:
 
     def rewrite(call: Call) -> Call:
         symbolic = [slot for slot in call.numbers if isinstance(slots[slot], torch.SymFloat)]
-        tensors = {i: as_tensor(slot) for i, slot in enumerate(call.inputs) if slot in symbolic}
+        tensors = {i: as_tensor(slot) for i, slot in enumerate(call.operands) if slot in symbolic}
         return _with_tensors(call, slots, tensors)
 
     return _with_calls(trace, rewrite)
@@ -56,7 +56,7 @@ def for_export(trace: Trace, slots: list[Any]) -> Trace:
         return torch.arange(number, device=device).view(-1, *[1] * (-node.dims[0] - 1))
 
     def rewrite(call: Call) -> Call:
-        inputs = enumerate(zip(call.program.nodes, call.inputs, strict=False))
+        inputs = enumerate(zip(call.program.nodes, call.operands, strict=False))
         tensors = {
             index: as_tensor(node, slots[slot])
             for index, (node, slot) in inputs
@@ -65,13 +65,20 @@ def for_export(trace: Trace, slots: list[Any]) -> Trace:
         call = _with_tensors(call, slots, tensors)
         if call.numbers:
             return call
-        nodes, count = call.program.nodes, len(call.inputs)
+        nodes, count = call.program.nodes, len(call.operands)
         nodes = (*nodes[:count], Node("number", (), torch.float64), *nodes[count:])
         slots.append(0.0)
         program = dataclasses.replace(call.program, nodes=nodes)
-        return Call(program, (*call.inputs, len(slots) - 1), call.targets)
+        return Call(program, (*call.operands, len(slots) - 1), call.targets)
 
-    return _with_calls(trace, rewrite)
+    trace = _with_calls(trace, rewrite)
+    call = trace.call
+    if not call or len(call.program.outputs) > len(trace.destinations):
+        return trace
+    # Nor can it load an op that returns an empty list, so mere updates return a number too.
+    number = next(node for node in call.program.nodes if node.takes_number)
+    program = dataclasses.replace(call.program, outputs=(*call.program.outputs, Output(number)))
+    return dataclasses.replace(trace, call=Call(program, call.operands, call.targets))
 
 
 def _with_calls(trace: Trace, rewrite: Callable[[Call], Call]) -> Trace:
@@ -85,7 +92,7 @@ def _with_tensors(call: Call, slots: list[Any], tensors: dict[int, Tensor]) -> C
         return call
     # Once every conversion is explicit, the kind of an input no longer affects any dtype.
     explicit = read(call.text)
-    replacements, inputs = {}, list(call.inputs)
+    replacements, inputs = {}, list(call.operands)
     for index, tensor in tensors.items():
         node = explicit.nodes[index]
         replacements[node] = Node("tensor" if tensor.ndim else "scalar", (), node.dtype)

@@ -30,12 +30,12 @@ class Call:
     """One call of `singe::fused`."""
 
     program: Program
-    inputs: tuple[int, ...]  # the slots of the program's inputs, which are its first nodes
+    operands: tuple[int, ...]  # the slots of the program's inputs, which are its first nodes
     targets: tuple[int, ...]  # the slots of its outputs, unless it is a trace's last call
 
     def __post_init__(self) -> None:
         self.text = write(self.program)
-        pairs = list(zip(self.program.nodes, self.inputs, strict=False))
+        pairs = list(zip(self.program.nodes, self.operands, strict=False))
         self.tensors = tuple(slot for node, slot in pairs if node.takes_tensor)
         self.numbers = tuple(slot for node, slot in pairs if node.takes_number)
         self.get_tensors = _getter(self.tensors)
@@ -114,7 +114,7 @@ class Trace:
                 reason = "an updated tensor overlaps another that autograd does not tie to it"
                 refuse(f"{reason}; clone one of them first", RuntimeError)
         written = {id(_base_of(slots[slot])) for slot in self.updated}
-        read = {slot for step in self.before for slot in _operands_of(step)}
+        read = {slot for step in self.before for slot in step.operands}
         copies = list(slots)
         for slot in read.union(self.call.tensors if self.call else ()).intersection(self.touched):
             if id(_base_of(slots[slot])) in written:
@@ -153,10 +153,6 @@ class Trace:
         if len(self.touched) == 1:
             return ()
         return find_aliases({slot: slots[slot] for slot in self.touched}, self.updated)
-
-
-def _operands_of(step: Step | Call) -> tuple[int, ...]:
-    return step.inputs if isinstance(step, Call) else step.operands
 
 
 def _storage_address_of(tensor: Tensor) -> int:

@@ -11,18 +11,19 @@ from torch.overrides import TorchFunctionMode
 from singe_ops._fuse.arguments import OPTIONS, layout_of, number_type, parameter_type
 from singe_ops._fuse.autocast import autocast_operands
 from singe_ops._fuse.composites import COMPOSITE_KEYWORDS, COMPOSITES, Composite
-from singe_ops._fuse.errors import is_library, refuse, require
+from singe_ops._fuse.errors import refuse, require
 from singe_ops._fuse.graph import Graph
 from singe_ops._fuse.memory import Memory
-from singe_ops._fuse.nodes import Node
+from singe_ops._fuse.names import name_of, rule_name_of
+from singe_ops._fuse.nodes import Node, View
 from singe_ops._fuse.numbers import Number
 from singe_ops._fuse.queries import QUERIES, device_of
-from singe_ops._fuse.rules import AUGMENTED, KEYWORDS, MAY_ALIAS, NAMES_A_DEVICE, RULES
+from singe_ops._fuse.rules import KEYWORDS, MAY_ALIAS, NAMES_A_DEVICE, RULES
 from singe_ops._fuse.schedule import Schedule
 from singe_ops._fuse.settings import pin_answer
 from singe_ops._fuse.shapes import are_equal
 from singe_ops._fuse.steps import Step
-from singe_ops._fuse.trace import Call, Trace
+from singe_ops._fuse.trace import Trace
 from singe_ops._fuse.values import Value
 from singe_ops._fuse.views import VIEWS
 from singe_ops._ops.counterparts import is_narrow
@@ -56,6 +57,7 @@ class Tracer(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         name = name_of(func)
+        _require_plain_autograd()
         if func in _TENSORLESS:
             self._sets_grad_mode |= func is torch._C._set_grad_enabled
             return unobserved(func, *args, **kwargs or {})
@@ -69,6 +71,8 @@ class Tracer(TorchFunctionMode):
         options = {key: self._traced(arg) for key, arg in kwargs.items()}
         keywords = COMPOSITE_KEYWORDS if rule_name_of(name) in COMPOSITES else KEYWORDS
         options = {keywords.get(key, key): arg for key, arg in options.items()}
+        if options.get("memory_format") in (None, torch.preserve_format):
+            options.pop("memory_format", None)
         if func is Tensor.where:  # the method has its condition second
             options |= dict(zip(("a", "cond", "b"), args, strict=False))
             args = []
@@ -76,9 +80,18 @@ class Tracer(TorchFunctionMode):
             return self._call(name, QUERIES[name], args, options)
         if name == "__setitem__":
             return self._assign(*args)
-        if name in VIEWS and not (name == "__getitem__" and _tensors_in(args[1])):
+        if name == "data=" and _is_view_of(args[1], args[0], View("data")):
+            return None  # as after `x.data += y`
+        indices = _tensors_in(args[1]) if name == "__getitem__" else []
+        if name in VIEWS and not indices:
             return self._view(name, args, options)
-        return self._operate(name, args, options)
+        if name != "to" and options.get("memory_format") == torch.contiguous_format:
+            del options["memory_format"]
+            return self._view("contiguous", [self._operate(name, args, options)], {})
+        result = self._operate(name, args, options)
+        if indices and not any(index.node.rank for index in indices):
+            return self._memory.picked(args[0], result.node)
+        return result
 
     def _note_grad_mode(self) -> None:
         self._grad_modes.add(torch.is_grad_enabled())
@@ -110,7 +123,7 @@ class Tracer(TorchFunctionMode):
         part = self._view("__getitem__", [subject, index], {})
         if not isinstance(value, Value):
             self._operate("fill_", [part, value], {})
-        elif value.viewed is not part.viewed or value.views != part.views:  # as after `x[i] += y`
+        elif not _is_view_of(value, part):  # which it is after `x[i] += y`
             extra = range((value.node.rank or 0) - part.node.rank)
             self._operate("copy_", [part, self._view("squeeze", [value, list(extra)], {})], {})
 
@@ -280,10 +293,8 @@ class Tracer(TorchFunctionMode):
             pin_answer(self._host, torch.is_grad_enabled)
             grad_mode = next(iter(self._grad_modes - {self._callers_grad_mode}), None)
         work = filter(None, (*to_destinations, *schedule.before, schedule.last, *schedule.after))
-        used = {
-            x for step in work for x in (step.inputs if isinstance(step, Call) else step.operands)
-        }
-        seen = schedule.last.inputs if schedule.last else ()
+        used = {slot for step in work for slot in step.operands}
+        seen = schedule.last.operands if schedule.last else ()
         for node, target in self._conversions:
             if any(slot not in seen for _, slot in node.inputs | target.inputs):  # or the op checks
                 self._require_device(node, device_of(self._graph, target))
@@ -306,29 +317,6 @@ class Tracer(TorchFunctionMode):
         )
 
 
-def name_of(func: Any) -> str:
-    """The name that every spelling of a function shares."""
-    name: str = getattr(func, "__name__", str(func))
-    if name in ("__get__", "__set__"):  # a property
-        return str(func.__self__.__name__) + "=" * (name == "__set__")
-    # Another library's function may have the name of one of torch's, and compute anything.
-    op = getattr(func, "overloadpacket", func)
-    if isinstance(op, torch._ops.OpOverloadPacket):
-        if not op._qualified_op_name.startswith(("aten::", "singe::")):
-            return op._qualified_op_name
-        # So may an op of singe's: a `permute` that copies, or a norm with other parameters.
-        if op._qualified_op_name.startswith("singe::") and op.__name__ in (*VIEWS, *COMPOSITES):
-            return op._qualified_op_name
-    elif inspect.isfunction(func) and not is_library(func.__globals__):
-        return f"{func.__module__}.{name}"
-    return name.partition(".")[0].removeprefix("special_")
-
-
-def rule_name_of(name: str) -> str:
-    """It differs from `name` if the function is in place."""
-    return AUGMENTED.get(name, name if name.endswith("__") else name.removesuffix("_"))
-
-
 def _withheld(func: Any) -> dict[str, Any]:
     """The arguments that a function of torch forgets to hand to a mode."""
     frame = inspect.currentframe() if func is torch.nn.functional.l1_loss else None
@@ -337,8 +325,23 @@ def _withheld(func: Any) -> dict[str, Any]:
     return {"weight": frame.f_locals["weight"]} if frame else {}
 
 
-def _tensors_in(index: Any) -> bool:
-    return any(isinstance(x, Value) for x in (index if type(index) is tuple else [index]))
+def _require_plain_autograd() -> None:
+    """No mode sees a Function's `apply`, but that turns forward mode off while it runs."""
+    if not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled()):
+        refuse(
+            "cannot fuse an autograd.Function, whose backward would be lost; call it outside, "
+            "or write a straight-through gradient as `x + (f(x) - x).detach()`"
+        )
+
+
+def _tensors_in(index: Any) -> list[Value]:
+    return [x for x in (index if type(index) is tuple else [index]) if isinstance(x, Value)]
+
+
+def _is_view_of(value: Any, other: Value, *views: View) -> bool:
+    """Whether `value` is what these very `views` of `other` give."""
+    is_part = isinstance(value, Value) and value.viewed is other.whole
+    return is_part and value.views == (*other.views, *views)
 
 
 def _asks_for_copy(args: list[Any], options: dict[str, Any]) -> bool:

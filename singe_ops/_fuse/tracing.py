@@ -12,7 +12,7 @@ from singe_ops._fuse.aliases import Aliases
 from singe_ops._fuse.arguments import layout_of, parameter_type, substitute
 from singe_ops._fuse.captures import Captures
 from singe_ops._fuse.deferred_math import with_deferred_math
-from singe_ops._fuse.errors import refuse
+from singe_ops._fuse.errors import refuse, without_fallbacks
 from singe_ops._fuse.graph import Graph
 from singe_ops._fuse.hooks import without_hooks
 from singe_ops._fuse.host import Host, unary
@@ -57,7 +57,8 @@ def _attempt(
     objects = [
         slot for slot, leaf in enumerate(leaves) if slot not in tensors and not parameter_type(leaf)
     ]
-    captures = Captures(host, function, objects)
+    strings = [leaf for leaf in _contents_of(arguments)[2] if isinstance(leaf, str)]
+    captures = Captures(host, function, objects, strings)
     for question in captures.questions:
         pin_answer(host, question)
     first_slots = _pin_identities(host, tensors, captures) if captures.compare_identity else {}
@@ -103,7 +104,7 @@ def _run_under(tracer: Tracer, call: Callable[[], Any], captures: Captures) -> A
             torch._C._set_grad_enabled(grad_mode)
             activity.is_tracing = True
             with torch._C._EnableTorchFunction():
-                result = under_mode(tracer, call)
+                result = under_mode(tracer, lambda: without_fallbacks(call))
             if torch.is_grad_enabled() != grad_mode:
                 refuse("the function changes the grad mode, which only tracing would repeat")
         return result

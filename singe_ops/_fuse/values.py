@@ -18,6 +18,9 @@ class Value(Tensor):
     node: Node
     viewed: "Value | None" = None  # the tensor whose memory it shares, if it is a view
     views: tuple[View, ...] = ()  # that lead to it from there
+    maybe_copy: "Value | None" = None  # the last on that way that may not share it after all
+    # For `x[i]` with a 0-d `i`, which is a view in torch: the whole of `x`, and its node then.
+    picked_from: "tuple[Value, Node] | None" = None
     is_stale = False  # whether it may or may not have seen an update
     _input: tuple[Host, int] | None = None  # where the real tensor is, if there is one
 
@@ -39,6 +42,10 @@ class Value(Tensor):
         value = Value.of(node)
         value._input = host, slot
         return value
+
+    @property
+    def whole(self) -> "Value":
+        return self if self.viewed is None else self.viewed
 
     def stands_for(self, tensor: object) -> bool:
         return self._input is not None and self._input[0].values[self._input[1]] is tensor

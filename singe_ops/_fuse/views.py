@@ -185,6 +185,7 @@ VIEWS: dict[str, Callable[..., Views | tuple[Views, ...]]] = {
     **{f"{kind}_as": _sized_as(kind) for kind in ("view", "reshape", "expand")},
     "broadcast_to": _sized("expand"),
     "flatten": _flatten,
+    "ravel": lambda graph, a: [View("contiguous"), *_flatten(graph, a)],
     "unflatten": _unflatten,
     **dict.fromkeys(["split", "split_with_sizes"], _split),
     "chunk": _chunk,

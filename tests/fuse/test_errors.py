@@ -62,6 +62,48 @@ NotImplementedError: singe_ops.fuse: expected a result to depend on a tensor, wh
     )
 
 
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_backward_of_the_users_own_is_not_dropped(mode):
+    with mode():
+        assert "autograd.Function" in error_of(lambda x: StraightThrough.apply(x))
+
+
+def test_a_fused_function_may_be_called_by_a_function_of_autograd():
+    rounded = fuse(lambda x: x.round())
+
+    class Around(StraightThrough):
+        @staticmethod
+        def forward(ctx, x):
+            return rounded(x)
+
+    assert Around.apply(torch.tensor([1.2], requires_grad=True)).tolist() == [1]
+
+
+def test_a_transform_inside_is_refused():
+    assert "torch.func" in error_of(lambda x: torch.vmap(torch.sum)(x))
+    assert "torch.func" in error_of(torch.func.grad(lambda x: x.sum()))
+
+
+def test_a_refusal_does_not_lead_to_the_functions_fallback():
+    def function(x):
+        try:
+            return x.cumsum(0)
+        except RuntimeError:
+            return x
+
+    assert "cannot fuse `cumsum`" in error_of(function)
+
+
 def test_another_librarys_function_is_not_taken_for_torchs():
     def relu(x):
         if torch.overrides.has_torch_function_unary(x):

@@ -27,6 +27,10 @@ def test_the_gradients_of_repeated_indices_add_up(device):
     [
         lambda x, i: x[:, i],
         lambda x, i: x[..., i[0, 0]],
+        lambda x, i: x[i[0, 0], :, i],
+        lambda x, i: x[None, i[1], i[0, 0], i[2]],
+        lambda x, i: x[i[1], None, i[0, 0], i[2]],
+        lambda x, i: x[i[0, 0], :, i[0, 1]].clone().add_(1),
         lambda x, i: x[1, None, i, 1:],
         lambda x, i: x[i, i[0] - 1],
         lambda x, i: x[i, :, -i],
@@ -41,6 +45,21 @@ def test_the_gradients_of_repeated_indices_add_up(device):
 )
 def test_indexing(function):
     assert_like_unfused(function, torch.randn(4, 3, 5), torch.randint(3, (4, 2)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, i: x[i].add_(1),
+        lambda x, i: x[:, i][1:].zero_(),
+        lambda x, i: x[i][i][None] * x.add_(1),
+    ],
+)
+def test_a_0d_index_gives_a_view_in_torch_so_an_update_is_refused(function):
+    x = torch.ones(3, 3)
+    with pytest.raises(NotImplementedError, match="0-d"):
+        fuse(function)(x, torch.tensor(1))
+    assert x.eq(1).all()
 
 
 @pytest.mark.parametrize(

@@ -18,12 +18,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # These are random, take no tensor, or share a name with a function that is taken.
 LEFT_OUT = re.compile(
-    r".*(dropout|rrelu|rand|empty|masked\.|linalg\.norm|\.nuc|pad\.(re|circ)).*|to|arange|ones|zeros|full"
+    r".*(dropout|rrelu|rand|empty|masked\.|\.nuc|pad\.(re|circ)).*|to|arange|ones|zeros|full"
 )
 # Why a sample may be refused.
 REFUSALS = re.compile(
     "with these arguments|decides? a size|as an index here|with max_norm|to depend on a tensor"
-    "|a dim of channels|but got complex|floating-point operands for .*(loss|distance|response)"
+    "|a matrix norm other|a dim of channels|but got complex"
+    "|floating-point operands for .*(loss|distance|response)"
 )
 
 

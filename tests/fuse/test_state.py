@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from singe_ops import fuse
 
 SCALE = 2.0
+SETTING = "get_num_threads"
 X = torch.ones(4)
 
 
@@ -126,6 +127,7 @@ def test_the_functions_own_objects_may_change():
         lambda x, n: x * (type(x) is torch.Tensor),
         lambda x, n: x * torch.get_num_threads(),
         lambda x, n: x * torch.backends.cudnn.enabled,
+        lambda x, n: x * getattr(torch, SETTING)(),
         lambda x, n: x * {}.get(x, 2),
         lambda x, n: x * (id(x) == id(X)),
         lambda x, n: x * (x is X),
@@ -134,6 +136,42 @@ def test_the_functions_own_objects_may_change():
 def test_what_cannot_be_checked_is_refused(function):
     with pytest.raises(NotImplementedError, match=r"cannot (tell when|look|fuse `is`)"):
         fuse(function)(X, 2.0)
+
+
+def test_a_name_that_is_an_argument():
+    class Options:
+        scale = 2
+
+    fused = fuse(lambda x, function, name: getattr(torch, function)(x) * getattr(Options, name))
+    for Options.scale in (2, 3):
+        assert_close(fused(X, "sin", "scale"), X.sin() * Options.scale)
+
+
+def test_replaced_defaults_and_code():
+    def helper(x, shift=1):
+        return x + shift
+
+    def function(x, scale=2, *, power=1):
+        return helper(x * scale) ** power
+
+    fused = fuse(function)
+    for change in [
+        lambda: None,
+        lambda: setattr(function, "__defaults__", (3,)),
+        lambda: function.__kwdefaults__.update(power=2),
+        lambda: setattr(helper, "__defaults__", (5,)),
+        lambda: setattr(helper, "__code__", (lambda x, shift: x - shift).__code__),
+    ]:
+        change()
+        assert_close([fused(X), fused(X)], [function(X)] * 2)
+
+
+def test_what_a_patch_of_torch_captures(monkeypatch):
+    scales = [2]
+    monkeypatch.setattr(torch, "relu", lambda x: x * scales[0])
+    fused = fuse(lambda x: torch.relu(x))
+    for scales[0] in (2, 3):
+        assert_close(fused(X), X * scales[0])
 
 
 def test_type_may_word_an_error():
@@ -162,6 +200,7 @@ def with_gradients(x):
         lambda x: x * 2 if torch.is_grad_enabled() else x * 3,
         lambda x: x * 2 if is_grad_enabled() else x * 3,
         lambda x: x * 2 if torch.is_inference_mode_enabled() else x * 3,
+        lambda x: x * 2 if (alias := torch) and alias.is_grad_enabled() else x * 3,
         with_gradients,
         importing_torch,
         torch.no_grad()(lambda x: x * 2),

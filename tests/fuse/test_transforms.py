@@ -42,6 +42,31 @@ def test_vmap(dims):
     assert_close(*(outcome(torch.vmap(one, dims), *args) for one in (fuse(layer), layer)))
 
 
+def test_vmap_of_a_new_tensor_that_is_filled():
+    def function(x):
+        y = x.new_zeros(5)
+        y[1:4] = x.sin()
+        return y
+
+    x = torch.randn(2, 3, requires_grad=True)
+    assert_close(*(outcome(torch.vmap(one), x) for one in (fuse(function), function)))
+
+
+def test_an_export_that_only_updates_can_be_loaded(device):
+    def append(cache, x):
+        cache[:, 1:3] = x.sin()
+
+    class Model(torch.nn.Module):
+        forward = staticmethod(fuse(append))
+
+    args, file = (torch.ones(2, 4, device=device), torch.randn(2, 2, device=device)), io.BytesIO()
+    torch.export.save(torch.export.export(Model(), args), file)
+    file.seek(0)
+    program = torch.export.load(file)
+    for one in (program, program.run_decompositions()):
+        assert_close(outcome(one.module(), *args), outcome(append, *args))
+
+
 @pytest.mark.usefixtures("fresh_compiler")
 def test_one_compiled_graph_serves_every_size():
     counter = CompileCounterWithBackend("aot_eager")

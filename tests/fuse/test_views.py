@@ -1,5 +1,6 @@
 """Views, joins and new tensors: their values, what they share, and how many launches they take."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -69,6 +70,18 @@ def test_new_sizes_need_no_new_trace():
     assert traces.call_count == 1
 
 
+def test_numpy_and_divmod_take_sizes():
+    def function(x):
+        whole, rest = divmod(x.shape[0], 3)
+        return x / np.sqrt(x.shape[0]) + np.float64(2) * whole + np.maximum(rest, 1)
+
+    fused = fuse(function)
+    with counting_traces() as traces:
+        for x in map(torch.randn, (4, 5, 9)):
+            assert_close(fused(x), function(x))
+    assert traces.call_count == 1
+
+
 def test_sizes_that_stop_being_equal():
     fused = fuse(lambda a, b: torch.cat((a.sin(), b), -1) * 2)
     for widths in [(4, 4), (4, 4), (4, 1), (3, 5), (6, 6)]:
@@ -109,6 +122,13 @@ def through_a_reshape(x):
     return y
 
 
+def through_a_view_of_a_reshape(x):
+    y = (x.T * 2).reshape(4, -1)
+    first = y[0]
+    y[:, :2] *= 3
+    return y, first + 1
+
+
 def masked(x):
     x[x < 0] = 0
 
@@ -119,6 +139,7 @@ def masked(x):
         (append, [(3, 6), (3, 2)]),
         (rotate, [(2, 8)]),
         (through_a_reshape, [(2, 8)]),
+        (through_a_view_of_a_reshape, [(2, 8)]),
         (masked, [(2, 8)]),
         (lambda x: x.view(-1)[::3].add_(1), [(2, 8)]),
         (lambda x: x.add_(x.T * 2), [(4, 4)]),
@@ -139,6 +160,34 @@ def test_a_parameter_is_updated_through_its_data():
     fuse(lambda p, g: p.data.sub_(g, alpha=0.5))(parameter, torch.ones(3))
     assert parameter.tolist() == [0.5] * 3 and parameter.grad_fn is None
 
+    @fuse
+    def step(p, g):
+        p.data -= g
+
+    step(parameter, torch.ones(3))
+    assert parameter.tolist() == [-0.5] * 3
+
+
+def test_a_memory_format_is_followed_or_refused():
+    x = torch.randn(2, 3, 4, 5).mT
+    for kind in (torch.contiguous_format, torch.preserve_format):
+
+        def function(x, kind=kind):
+            return x.clone(memory_format=kind), torch.ones_like(x, memory_format=kind)
+
+        assert_close(fuse(function)(x), function(x), check_stride=True)
+    with pytest.raises(NotImplementedError, match="memory_format"):
+        fuse(lambda x: x.to(memory_format=torch.channels_last))(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int32, torch.bool])
+def test_a_tensor_as_the_value_of_a_new_one(dtype):
+    def function(x):
+        return torch.full((2,), x[0]), x.new_full((2,), x[0])
+
+    x = torch.ones(3, dtype=dtype)
+    assert_close(fuse(function)(x), function(x))
+
 
 def test_what_a_reshape_may_have_copied_is_not_guessed():
     def ambiguous(x):
@@ -156,6 +205,14 @@ def test_what_a_reshape_may_have_copied_is_not_guessed():
 def test_arange(bounds):
     function = fuse(lambda x, *bounds: torch.arange(*bounds, device=x.device))
     assert_close(function(torch.ones(1), *bounds), torch.arange(*bounds), rtol=0, atol=0)
+
+
+def test_a_new_0d_tensor_promotes_as_one():
+    def function(scale, x):
+        return scale.new_ones(()) * x, scale[None].sum() * x
+
+    args = torch.tensor(2.0, dtype=torch.float64), torch.ones(3)
+    assert_close(fuse(function)(*args), function(*args))
 
 
 def test_a_new_tensor_lies_on_its_device(device):

@@ -40,7 +40,7 @@ def _alpha_dropped(x: Tensor, p: float, training: bool, dims: int) -> Tensor:
     return (torch.where(_kept(x, p, dims), x, limit) - p * limit) * scale
 
 
-@composite()
+@composite(integers="kept")
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, *, train: bool = True) -> Tensor:
     return _dropped(input, p, training and train, input.ndim)
 

@@ -71,6 +71,25 @@ def repeat(input: Tensor, *given: Any) -> Tensor:
     return x
 
 
+@composite(integers="kept")
+def tile(input: Tensor, *given: Any, dims: Sequence[int] = ()) -> Tensor:
+    counts = _listed(given) or dims
+    return repeat(input, [*[1] * (input.ndim - len(counts)), *counts])
+
+
+@composite(integers="kept")
+def roll(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
+    shifts, dims = _listed([shifts]), _listed([dims])
+    if not dims and len(shifts) == 1:
+        return roll(input.flatten(), shifts, 0).reshape(input.shape)
+    require(len(shifts) == len(dims) > 0, "a shift for each dim")
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = input.shape[dim]
+        sources = torch.arange(size, device=input.device) - shift % (size or 1)
+        input = input[(slice(None),) * wrapped(dim, input.ndim) + (sources,)]
+    return input
+
+
 def _spread(x: Tensor, like: Tensor) -> Tensor:
     """`x` broadcast against `like` by the program, where flattening an `expand` would copy it."""
     return torch.where(
