@@ -18,6 +18,7 @@ Layout: TypeAlias = "tuple[str | type, tuple[Layout, ...]] | None"
 _CONTAINERS: dict[str | type, type] = {
     kind.__name__: kind for kind in (tuple, list, dict, collections.OrderedDict)
 }
+_RETURN_TYPES: tuple[type, ...] = tuple(torch.return_types.all_return_types)
 # Any other kind of dict may behave in its own way, so it counts as an object.
 DICTS: dict[type, str] = {
     dict: "dict",
@@ -76,7 +77,7 @@ def layout_of(result: Any, leaves: list[Any]) -> Layout:
         return DICTS[type(result)], tuple(layout_of(pair, leaves) for pair in result.items())
     if isinstance(result, (tuple, list)):
         plain = "list" if isinstance(result, list) else "tuple"
-        is_named = hasattr(result, "_fields") or type(result).__module__ == "torch.return_types"
+        is_named = hasattr(result, "_fields") or isinstance(result, _RETURN_TYPES)
         kind = type(result) if is_named else plain
         return kind, tuple(layout_of(item, leaves) for item in result)
     leaves.append(result)
@@ -91,7 +92,8 @@ def assemble(layout: Layout, leaves: Iterator[Any]) -> Any:
     items = [next(leaves) if part is None else assemble(part, leaves) for part in parts]
     if isinstance(kind, str):
         return _CONTAINERS[kind](items)
-    return kind(items) if kind.__module__ == "torch.return_types" else kind(*items)
+    arguments = [items] if issubclass(kind, _RETURN_TYPES) else items
+    return kind(*arguments)
 
 
 def assembler(layout: Layout) -> Callable[[Sequence[Any]], Any]:

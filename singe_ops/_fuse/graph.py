@@ -119,13 +119,15 @@ class Graph:
         return self.convert(self._add(self._derive(node.operation, arguments)), node.dtype)
 
     def cast(self, operand: Any, dtype: torch.dtype) -> Node:
-        """From here on, and before, every use of `operand` sees it rounded to its own dtype."""
         node = self.node(operand)
-        whole = node
-        while whole.operation == "view":
-            whole = whole.arguments[0]
-        self.rounded.add(whole)
+        self.round(node)
         return self.convert(node, dtype)
+
+    def round(self, node: Node) -> None:
+        """From here on, and before, every use of `node` sees it rounded to its own dtype."""
+        while node.operation == "view" or node.gathers:  # these may move to the inputs
+            node = node.arguments[0]
+        self.rounded.add(node)
 
     def convert(self, node: Node, dtype: torch.dtype) -> Node:
         """A cast straight from the precision that `node` is computed in."""

@@ -34,7 +34,8 @@ class Schedule:
 
         The last call computes `updates` first. Its outputs are counted from the end of the slots.
         """
-        self._graph.rounded.update(updates, results)
+        for node in (*updates, *results):
+            self._graph.round(node)
         slots: dict[int, int] = {}
         while True:
             for index, node in enumerate(results):

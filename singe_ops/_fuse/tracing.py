@@ -89,7 +89,10 @@ def _attempt(
             "cannot store a result in a list or a dict that is an argument, or change one; "
             "return it, or update the tensor in place"
         )
-    return tracer.finish(result)
+    try:
+        return tracer.finish(result)
+    except RecursionError:
+        refuse("the chain of views and gathers is too long; fuse the function in parts")
 
 
 def _run_under(tracer: Tracer, call: Callable[[], Any], captures: Captures) -> Any:

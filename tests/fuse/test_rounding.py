@@ -36,6 +36,7 @@ FUNCTIONS = [
     lambda a, b: (a + b).to(a.dtype).float(),
     lambda a, b: (a + b).to(a.dtype) - a,
     lambda a, b: (a + b).float(),
+    lambda a, b: (a + b)[torch.arange(3, device=a.device)].float(),
     lambda a, b: (a + b).double() * 3,
     lambda a, b: torch.where(a > 0, (a + b).type_as(a), b).float(),
     lambda a, b: a.float().copy_(a + b),

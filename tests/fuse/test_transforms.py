@@ -52,6 +52,13 @@ def test_vmap_of_a_new_tensor_that_is_filled():
     assert_close(*(outcome(torch.vmap(one), x) for one in (fuse(function), function)))
 
 
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_compiled_function_returns_torchs_named_tuple():
+    x = torch.randn(2, 3)
+    result = torch.compile(fuse(lambda x: x.max(1)), fullgraph=True, backend="aot_eager")(x)
+    assert_close((result.values, result.indices), tuple(x.max(1)))
+
+
 def test_an_export_that_only_updates_can_be_loaded(device):
     def append(cache, x):
         cache[:, 1:3] = x.sin()
