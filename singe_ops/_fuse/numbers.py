@@ -53,8 +53,8 @@ class Number:
     def __float__(self) -> float:
         return float(self.pin())
 
-    def __round__(self, digits: int | None = None) -> "Number":
-        return Number(self.host, self.host.apply(round, self.slot, digits))
+    def __round__(self, ndigits: int | None = None) -> "Number":
+        return Number(self.host, self.host.apply(round, self.slot, ndigits))
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return combine(operator.floordiv, self, other), combine(operator.mod, self, other)
@@ -90,7 +90,7 @@ class _Scalar(Number):
         return NotImplemented
 
 
-class _Integer(Number, torch.SymInt):
+class _Integer(Number, torch.SymInt):  # type: ignore[misc]
     """The parser would take a `_Scalar` for the whole list of sizes in `x.expand(n, -1)`."""
 
 

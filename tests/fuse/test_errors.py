@@ -74,8 +74,9 @@ class StraightThrough(torch.autograd.Function):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 def test_a_backward_of_the_users_own_is_not_dropped(mode):
-    with mode():
-        assert "autograd.Function" in error_of(lambda x: StraightThrough.apply(x))
+    """In newer versions of torch, `apply` is compiled code, and so is refused sooner."""
+    with mode(), pytest.raises(NotImplementedError, match=r"autograd\.Function|Through\.apply"):
+        fuse(lambda x: StraightThrough.apply(x))(torch.ones(3))
 
 
 def test_a_fused_function_may_be_called_by_a_function_of_autograd():
