@@ -106,5 +106,6 @@ def test_what_torch_refuses_is_refused():
     # A number for a tensor, the value of a 0-d tensor, and what `fuse` allows of any `out`.
     allowed = (
         "(clamp_m..|__rdiv__): $|masked_fill: .*overflow|gather: .*out tensor|cat: .*written-to"
+        "|nn.functional.group_norm: .*greater than 0"  # empty, which older versions of torch take
     )
     assert [fault for fault in accepted if not re.match(allowed, fault)] == []

@@ -71,7 +71,9 @@ def atanh(input: Tensor) -> Tensor:
 
 @composite(integers="floated")
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
-    x = input if eps is None else input.clamp(eps, 1 - eps)
+    x = input
+    if eps is not None and eps >= 0:  # unlike in `clamp`, the lower bound wins if the two cross
+        x = input.clamp_max(1 - eps).masked_fill(input < eps, eps)
     return (x / (1 - x)).log()
 
 
