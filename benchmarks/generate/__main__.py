@@ -38,25 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[Row]]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.generate", description=__doc__)
     parser.add_argument(
-        "--device",
-        choices=["cuda", "cpu"],
-        default="cuda",
-        help="cpu runs tiny models, to try the benchmark itself",
-    )
-    parser.add_argument(
         "--peers",
         nargs="*",
         choices=list(PEERS),
         default=[],
         help="more to time than the targets need; compiled is stock with a static cache",
     )
-    parser.add_argument("--profile", action="store_true", help="list the kernels of a step")
     arguments.add_json(parser, "generate")
-    named = {row.name: row for row in ROWS}
-    options, rows = arguments.parse_with_patterns(parser, argv, named, "llama1b.*")
-    if options.profile and options.device != "cuda":
-        parser.error("--profile needs --device cuda")
-    return options, rows
+    return arguments.parse_for_models(parser, argv, {row.name: row for row in ROWS}, "llama1b.*")
 
 
 def _cells(row: Row, result: RowResult) -> dict[str, str]:

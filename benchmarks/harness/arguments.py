@@ -57,6 +57,26 @@ def parse_with_patterns(
     return options, list(select(parser, named, options.patterns).values())
 
 
+def parse_for_models(
+    parser: argparse.ArgumentParser,
+    argv: Sequence[str] | None,
+    named: Mapping[str, T],
+    example: str,
+) -> tuple[argparse.Namespace, list[T]]:
+    """As `parse_with_patterns`, for a command that times whole models."""
+    parser.add_argument(
+        "--device",
+        choices=["cuda", "cpu"],
+        default="cuda",
+        help="cpu runs tiny models, to try the benchmark itself",
+    )
+    parser.add_argument("--profile", action="store_true", help="list the kernels of singe's steps")
+    options, rows = parse_with_patterns(parser, argv, named, example)
+    if options.profile and options.device != "cuda":
+        parser.error("--profile needs --device cuda")
+    return options, rows
+
+
 def select(
     parser: argparse.ArgumentParser, named: Mapping[str, T], patterns: Sequence[str]
 ) -> dict[str, T]:

@@ -53,25 +53,14 @@ def _start_afresh() -> None:
 def _parse(argv: Sequence[str] | None) -> tuple[argparse.Namespace, list[Row]]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.model", description=__doc__)
     parser.add_argument(
-        "--device",
-        choices=["cuda", "cpu"],
-        default="cuda",
-        help="cpu runs tiny models, to try the benchmark itself",
-    )
-    parser.add_argument(
         "--peers",
         nargs="*",
         choices=PEERS,
         default=PEERS,
         help="what to time beside singe (default: all); compiled is stock under torch.compile",
     )
-    parser.add_argument("--profile", action="store_true", help="list the kernels of singe's steps")
     arguments.add_json(parser, "model")
-    named = {row.name: row for row in ROWS}
-    options, rows = arguments.parse_with_patterns(parser, argv, named, "sdpa.*")
-    if options.profile and options.device != "cuda":
-        parser.error("--profile needs --device cuda")
-    return options, rows
+    return arguments.parse_for_models(parser, argv, {row.name: row for row in ROWS}, "sdpa.*")
 
 
 def _cells(row: Row, result: RowResult, names: Sequence[str]) -> dict[str, str]:
