@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def read_times(documents: Sequence[Any]) -> dict[str, dict[str, float]]:
     """Each job's ms by contender. Raises `ValueError` rather than leave a job out."""
-    rows = {}
+    rows: dict[str, Any] = {}
     for document in documents:
         match document:
             case {"rows": dict(named)}:

@@ -20,7 +20,7 @@ class Format1Parser final : public Parser {
   Format1Parser() : Parser(1) {}
 
  private:
-  Value definition(std::string_view name) override {
+  Value read_value(std::string_view name) override {
     if (name == "row_sum" || name == "row_max") {
       const Value x = value();
       require_category(name, x.dtype, kFloat);
@@ -34,7 +34,7 @@ class Format1Parser final : public Parser {
     const std::optional<Op> op = operation_named(name);
     const bool has_dims = op && (traits(*op).reduces() || traits(*op).gathers());
     if (name == "iota" || has_dims) expected("an operation", name);
-    return Parser::definition(name);
+    return Parser::read_value(name);
   }
 
   void output(std::string_view verb) override {

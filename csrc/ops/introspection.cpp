@@ -39,6 +39,7 @@ void list_operations(const c10::OperatorHandle&, torch::jit::Stack* stack) {
                            {"arity", row.arity},
                            {"reduces", row.reduces()},
                            {"gathers", row.gathers()},
+                           {"precise_numbers", row.numbers == Numbers::kPrecise},
                            {"linear", linear},
                            {"autocast", std::string(row.autocast)},
                            {"is_op", row.is_op}}));

@@ -127,20 +127,20 @@ class Backward : Derivation {
   }
 
   // A number, or an iota of that length, which the caller works out.
-  Value counted(Kind kind, int shape, DimMask dims) {
+  Value size_input(Kind kind, int shape, DimMask dims) {
     const auto key = std::tuple(kind, shape, dims);
-    if (!counted_.contains(key)) {
+    if (!size_inputs_.contains(key)) {
       const DimMask along = kind == Kind::iota ? dims : 0;
-      counted_.emplace(key, add_input({DType::I64, kind, along}, along));
+      size_inputs_.emplace(key, add_input({DType::I64, kind, along}, along));
       counts_.push_back({shape, dims});
     }
-    return counted_.at(key);
+    return size_inputs_.at(key);
   }
 
   Value expanded(Value value, DimMask dims, int shape) {
     extend_varying_dims(builder_.draft(), input_dims_, derived_dims_);
     for (DimMask missing = dims & ~derived_dims_[value.node]; missing; missing &= missing - 1)
-      value = apply(Op::expand, value, counted(Kind::iota, shape, missing & -missing));
+      value = apply(Op::expand, value, size_input(Kind::iota, shape, missing & -missing));
     return value;
   }
 
@@ -156,7 +156,9 @@ class Backward : Derivation {
 
   void pass_on(NodeId id, const Term& term) {
     const Node& node = program_.nodes[id];
-    const auto count = [&] { return counted(Kind::number, term.shape, node.payload & term.dims); };
+    const auto count = [&] {
+      return size_input(Kind::number, term.shape, node.payload & term.dims);
+    };
     for (int which = 0; which < traits(node.op).arity; ++which) {
       if (!wanted_[node.args[which]] || !follows(program_, node, which)) continue;
       send(node.args[which], {partial(id, which, term.value, count), term.dims, term.shape});
@@ -176,8 +178,8 @@ class Backward : Derivation {
     if (dims_[index] & (dim | ~dims_[table])) return terms_[id].push_back(term);
     const int shape = request_.shapes.size() + program_.nodes[table].payload;
     const Value position =
-        position_of(values_[index], counted(Kind::number, shape, dim), node.op == Op::index);
-    const Value is_picked = equal(counted(Kind::iota, shape, dim), position);
+        position_of(values_[index], size_input(Kind::number, shape, dim), node.op == Op::index);
+    const Value is_picked = equal(size_input(Kind::iota, shape, dim), position);
     send(table, {where(is_picked, term.value, 0.0), dims_[table], shape});
   }
 
@@ -243,7 +245,7 @@ class Backward : Derivation {
   std::vector<Value> seeds_;
   std::vector<bool> wanted_;
   std::vector<std::vector<Term>> terms_;
-  std::map<std::tuple<Kind, int, DimMask>, Value> counted_;
+  std::map<std::tuple<Kind, int, DimMask>, Value> size_inputs_;
   std::vector<Pullback::Count> counts_;
 };
 

@@ -132,10 +132,12 @@ OPERATION(gelu_tanh, 1, kPromoted, kFloat,
 // Functions that are composed of those above.
 OPERATION(square, 1, kComposite, kAny, .autocast = "pow.Tensor_Scalar",
           .composite = COMPOSITE(apply(Op::pow, a, a.builder->integer(2))))
-OPERATION(squared_difference, 2, kComposite, kAny, .autocast = "pow.Tensor_Scalar",
+OPERATION(squared_difference, 2, kComposite, kAny, .numbers = kPrecise, .autocast = "pow.Tensor_Scalar",
           .composite = COMPOSITE((a - b) * (a - b)))
-OPERATION(add_scaled, 3, kComposite, kAny, .composite = COMPOSITE(scaled(Op::add, a, b, c)))
-OPERATION(sub_scaled, 3, kComposite, kAny, .composite = COMPOSITE(scaled(Op::sub, a, b, c)))
+OPERATION(add_scaled, 3, kComposite, kAny, .numbers = kPrecise,
+          .composite = COMPOSITE(scaled(Op::add, a, b, c)))
+OPERATION(sub_scaled, 3, kComposite, kAny, .numbers = kPrecise,
+          .composite = COMPOSITE(scaled(Op::sub, a, b, c)))
 OPERATION(clamp, 3, kComposite, kAny, .composite = COMPOSITE(clamped(a, b, c)))
 OPERATION(masked_fill, 3, kComposite, kAny, .composite = COMPOSITE(filled(a, b, c)))
 OPERATION(logical_and, 2, kComposite, kAny, .composite = COMPOSITE(truth(a) & truth(b)))

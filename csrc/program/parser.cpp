@@ -118,7 +118,7 @@ void Parser::statement() {
     if (value_number(first) != values_.size())
       expected("%" + std::to_string(values_.size()), first);
     if (const std::string_view sign = word(); sign != "=") expected("=", sign);
-    values_.push_back(definition(word()));
+    values_.push_back(read_value(word()));
   }
   const Program& draft = builder_->draft();
   require_within(draft.inputs.size(), kMaxInputs, "inputs");
@@ -132,7 +132,7 @@ void Parser::output(std::string_view verb) {
   builder_->output(result, dims());
 }
 
-Value Parser::definition(std::string_view name) {
+Value Parser::read_value(std::string_view name) {
   if (const auto found = std::ranges::find(kKindNames, name); found != std::end(kKindNames)) {
     const auto kind = static_cast<Kind>(found - kKindNames);
     return kind == Kind::iota ? input({DType::I64, kind, dim()}) : input({dtype(), kind});

@@ -26,7 +26,7 @@ class Parser {
 
  protected:
   // Each is given the word that says what the line is.
-  virtual Value definition(std::string_view name);
+  virtual Value read_value(std::string_view name);
   virtual void output(std::string_view verb);
 
   [[noreturn]] static void expected(std::string_view what, std::string_view word);

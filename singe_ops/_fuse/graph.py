@@ -19,6 +19,7 @@ from singe_ops._fuse.shapes import Shapes
 from singe_ops._fuse.steps import DETACHES
 from singe_ops._ops.counterparts import is_narrow
 from singe_ops._program.graph import Output, Program
+from singe_ops._program.operations import OPERATIONS
 from singe_ops._program.text import read, write
 
 MAX_OPERANDS = 128
@@ -41,8 +42,6 @@ _PROMOTED = {
         ["masked_fill", "expand", "logical_and", "logical_or", "logical_xor"], slice(0)
     ),
 }
-# Beside halves, these take a wider 0-d operand without rounding it.
-_PRECISE = ("add", "sub", "mul", "div", "add_scaled", "sub_scaled", "fma", "lerp")
 
 
 class Graph:
@@ -112,7 +111,7 @@ class Graph:
         if len({x.dtype for x in among if x.rank is not None}) < 2:
             return self._add(node)
         dtype = self._derive("add" if len(among) == 2 else "fma", among).dtype
-        if is_narrow(dtype) and node.operation in _PRECISE:
+        if is_narrow(dtype) and OPERATIONS[node.operation].precise_numbers:
             dtype = torch.float32
         casts = {x: self.convert(x, dtype) for x in among if x.rank is not None}
         arguments = [casts.get(x, x) for x in node.arguments]

@@ -13,6 +13,7 @@ class Operation(NamedTuple):
     arity: int
     reduces: bool
     gathers: bool
+    precise_numbers: bool  # beside halves, it takes a wider number or 0-d tensor unrounded
     linear: list[list[int]]  # the sets of arguments in which it is, while the others stand still
     autocast: str  # the overload of ATen whose rule it follows, if any
     is_op: bool

@@ -120,3 +120,10 @@ def test_as_in_the_unfused_function_when_compiled(captures):
     )
     actual = all_of([operands(torch.bfloat16) for _ in FUNCTIONS])
     assert_close(actual, [f(*operands(torch.bfloat16)) for f in FUNCTIONS], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode", ["floor", "trunc"])
+def test_a_wider_total_divides_halves_unrounded(mode, device):
+    divide = singe_ops.fuse(lambda x, terms: torch.div(x, terms.sum(), rounding_mode=mode))
+    x = torch.tensor([1000, 2000, 3], dtype=torch.float16, device=device)
+    assert divide(x, torch.tensor([1.0004, 0], device=device)).tolist() == [999, 1999, 2]

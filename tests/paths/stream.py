@@ -120,7 +120,7 @@ REPEATS = (
     *paths("repeat_often", r"Stream<", "repeat_kv", repeat(37, 8), bfloat16),
 )
 
-SPLICES = (
+CONCATENATIONS = (
     *paths("concat_even", r"kEven.*Concatenated.*kAligned", "concat", join(64, 16, 32), uint8),
     *paths(
         "concat_odd", r"kRagged.*Concatenated.*kWindow", "concat", join(269, 531, 1, 290), *PACKED
@@ -196,4 +196,4 @@ PADS = (
     ),
 )
 
-PATHS = (*COPIES, *PROGRAMS, *REPEATS, *SPLICES, *PADS)
+PATHS = (*COPIES, *PROGRAMS, *REPEATS, *CONCATENATIONS, *PADS)

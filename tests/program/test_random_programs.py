@@ -186,7 +186,7 @@ def test_a_result_for_each_row_beside_one_for_each_element(device):
         (CENTRED, [(8, 64), (64,)], ["row"]),
         (CENTRED, [(8, 64), (8, 1)], ["reduce", "stream"]),
         (QUANTISED, [(8, 40), ()], ["row"]),
-        (QUANTISED, [(8, 1 << 16), ()], ["reduce", "stream", "stream"]),
+        (QUANTISED, [(8, 1 << 19), ()], ["reduce", "stream", "stream"]),
         (lines(*TWO, "mean %0 -2", "sub %0 %2", "output %3"), [(8, 64), ()], ["row"]),
         (lines(*TWO, "mean %0 -2 -1", "sqrt %2", "neg %3", "output %4"), [(8, 64), ()], ["reduce"]),
     ],

@@ -8,7 +8,7 @@ import torch
 from tests.stress import domains, gathers
 from tests.support import values
 from tests.support.dtypes import EVERY, REAL, common_dtype
-from tests.table import Sample, programs
+from tests.table import Sample, elementwise, programs
 
 
 def operand_dtypes(draw, count):
@@ -40,7 +40,8 @@ def any_shape(draw):
     return draw.shape(draw.rank())
 
 
-def binary(draw, second=None):
+def binary(draw):
+    second = getattr(draw.op.sampler, "second", None)
     a, b = operands(draw, any_shape(draw), [None, second], may_be_numbers=(0, 1))
     if draw.op.name == "div":
         return Sample(a, b, rounding_mode=draw.op.variant or None)
@@ -106,10 +107,7 @@ def each(names, sampler, **options):
 
 
 SAMPLERS = {
-    **each("add sub mul pow hypot atan2 logaddexp maximum minimum squared_difference", binary),
-    **each("eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor", binary),
-    **each("div fmod remainder modulo", binary, second=values.nonzero),
-    **each("xlogy bitwise_left_shift bitwise_right_shift", binary, second=values.positive),
+    **{op.name: binary for op in elementwise.OPS if isinstance(op.sampler, elementwise.Binary)},
     **each("fma", ternary, may_be_numbers=(0, 1, 2)),
     **each("lerp", ternary, may_be_numbers=(2,)),
     **each("masked_fill masked_fill_", masked_fill),

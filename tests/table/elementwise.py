@@ -30,15 +30,18 @@ from tests.table.arithmetic import as_tensor, by_numpy, laid_out_after
 from tests.table.op import Op, Sample
 
 
-def binary(second=None, **options):
+class Binary:
     """A sampler whose right operands come from the domain `second`."""
 
-    def sampler(make):
+    def __init__(self, second=None, **options):
+        self.second, self.options = second, options
+
+    def __call__(self, make):
         def right(*args, **kwargs):
-            return make(*args, **kwargs, domain=second)
+            return make(*args, **kwargs, domain=self.second)
 
         def sample(a, b):
-            return Sample(a, b, **options)
+            return Sample(a, b, **self.options)
 
         yield sample(make((3, 7)), right((3, 7)))  # whole packs and a tail, for most dtypes
         yield sample(make((3, 7)), make.number())
@@ -53,8 +56,6 @@ def binary(second=None, **options):
         yield sample(make((0, 3)), right((1, 3)))
         other = torch.uint8 if make.dtype == torch.uint64 else torch.int8  # else it is float64
         yield sample(make((3, 5)), right((5,), dtype=other))
-
-    return sampler
 
 
 def scaled(make):
@@ -171,12 +172,12 @@ def cast(x, dtype):
 
 
 def binary_op(name, function, dtypes, second=None, *, how=None, **fields):
-    return Op(name, binary(second), by_numpy(function, **how or {}), dtypes, **fields)
+    return Op(name, Binary(second), by_numpy(function, **how or {}), dtypes, **fields)
 
 
 def division(mode, function, dtypes, **how):
     reference = by_numpy(lambda a, b, rounding_mode: function(a, b), precise_numbers=True, **how)
-    return Op("div", binary(values.nonzero, rounding_mode=mode), reference, dtypes, mode or "")
+    return Op("div", Binary(values.nonzero, rounding_mode=mode), reference, dtypes, mode or "")
 
 
 def comparison(name, function):
@@ -201,9 +202,9 @@ OPS = (
     division(None, np.divide, REAL, floating=True),
     division("trunc", arithmetic.div_trunc, NUMERIC, in_float64=False),
     division("floor", np.floor_divide, NUMERIC, in_float64=False),
-    binary_op("fmod", np.fmod, NUMERIC),
-    binary_op("remainder", arithmetic.remainder, NUMERIC),
-    binary_op("modulo", arithmetic.remainder, NUMERIC),
+    binary_op("fmod", np.fmod, NUMERIC, values.nonzero),
+    binary_op("remainder", arithmetic.remainder, NUMERIC, values.nonzero),
+    binary_op("modulo", arithmetic.remainder, NUMERIC, values.nonzero),
     binary_op("pow", arithmetic.power, NUMERIC, domain=values.positive, ulps=4),
     binary_op("hypot", np.hypot, FLOATS, ulps=3),
     binary_op("atan2", np.arctan2, REAL, how=FLOATING, ulps=3),

@@ -25,18 +25,18 @@ class TokenPicker:
         processors = list(processors)
         self._do_sample = do_sample
         self._options = _take_warpers(processors) if do_sample and not keeps_scores else {}
-        self._stages = [_MinLength.of(each) or each for each in processors]
-        self.has_processors = not all(isinstance(each, _MinLength) for each in self._stages)
+        self._processors = [_MinLength.of(each) or each for each in processors]
+        self.has_processors = not all(isinstance(each, _MinLength) for each in self._processors)
         """Whether any runs as itself, and so needs the text and logits of its own."""
 
     def pick(self, logits: Tensor, text: Tensor, length: int) -> tuple[Tensor, Tensor]:
         """The tokens, and the scores that the processors gave."""
         scores: Any = logits
-        for stage in self._stages:
-            if isinstance(stage, _MinLength):
-                scores = stage.apply(scores, length)
+        for processor in self._processors:
+            if isinstance(processor, _MinLength):
+                scores = processor.apply(scores, length)
             else:  # The list checks its signature.
-                scores = stock.LogitsProcessorList([stage])(text, scores)  # type: ignore[arg-type]
+                scores = stock.LogitsProcessorList([processor])(text, scores)  # type: ignore[arg-type]
         if not self._do_sample:
             return argmax(scores, -1), scores
         with capture_lock:
