@@ -83,7 +83,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     unbuilt, different = [], []
     for model_type in types:
         try:
-            rows[compare(model_type)].append(model_type)
+            with contextlib.redirect_stdout(sys.stderr):  # Some models print warnings.
+                rows[compare(model_type)].append(model_type)
         except tiny_models.DoesNotBuildError as error:
             unbuilt.append(model_type)
             print(f"{model_type} does not build: {str(error)[:160]!r}", file=sys.stderr)
