@@ -63,6 +63,8 @@ def compare(model_type: str) -> Support:
         if has_fused_loss:
             patched.training = stock.training = True  # for the head alone, without dropout
             _assert_same(_loss_and_gradients, patched, stock)
+            tokens = _batch()["input_ids"]
+            assert patched(tokens, labels=tokens, use_cache=False).logits is None, "it has logits"
             patched.training = stock.training = False
         if "attention" in parts and stock.config._attn_implementation != "eager":
             for model in (patched, stock):
