@@ -1,6 +1,7 @@
-"""Writes `stack` and `cat` as nodes."""
+"""Writes `stack` and `cat` as nodes, and finds the parts that a tensor is a join of."""
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,6 +41,32 @@ def cat(graph: Graph, tensors: Sequence[Node], dim: Any = 0) -> Node:
     if len(parts) <= _MOST_CHOSEN and _have_one_shape(graph, parts):
         return graph.view(stack(graph, parts, dim), graph.describe("flatten", dim, dim + 1))
     return graph.step(graph.describe("concat", dim), parts)
+
+
+def partition(graph: Graph, whole: Node, kind: str, dim: int) -> list[Node]:
+    """The slices or selections of `whole` along `dim`, if several of them cover it in order."""
+    shapes = graph.shapes
+    views = [x for x in dict.fromkeys(graph.views_of(whole)) if x.is_view(kind)]
+    parts = [x for x in views if shapes.parameters(x.view)[0] == dim]
+    if len(parts) < 2:
+        return []
+    size = shapes.of(whole)[dim]
+    lasts = [shapes.parameters(part.view)[-1] for part in parts]  # indices, or steps
+    if kind == "select":
+        return parts if are_equal([*lasts, size], range(len(parts) + 1)) else []
+    starts, ends = zip(*map(shapes.bounds, parts), strict=True)
+    is_dense = are_equal(lasts, [1] * len(parts)) and all(map(operator.le, starts, ends))
+    return parts if is_dense and are_equal([*starts, size], [0, *ends]) else []
+
+
+def restacked(graph: Graph, whole: Node, dim: int, sizes: Sequence[Any]) -> Node | None:
+    """`whole.unflatten(dim, sizes)` as a stack of its slices, if the function takes those anyway.
+
+    Its gradient is then one join of theirs, with no second gradient to add, as in rope.
+    """
+    parts = partition(graph, whole, "slice", dim) if whole.is_in_memory and len(sizes) == 2 else []
+    fits = 0 < len(parts) <= _MOST_CHOSEN and are_equal([len(parts)], sizes[:1])
+    return stack(graph, parts, dim) if fits and _have_one_shape(graph, parts) else None
 
 
 def _promoted(graph: Graph, tensors: Sequence[Node]) -> list[Node]:

@@ -3,6 +3,7 @@
 from collections.abc import Container
 
 from singe_ops._fuse.graph import Graph
+from singe_ops._fuse.joins import restacked
 from singe_ops._fuse.nodes import Node, View
 from singe_ops._fuse.shapes import are_equal
 
@@ -39,7 +40,10 @@ class Rewrites:
             inverse = self._graph.describe("unflatten", start, *sizes)
             for source in sources:
                 is_alike = source.view == view and self._have_one_shape(source.arguments[0], inner)
-                viewed = source.arguments[0] if is_alike else self._viewed(source, node, inverse)
+                viewed = source.arguments[0] if is_alike else None
+                if viewed is None and self._have_one_shape(source, node):
+                    viewed = restacked(self._graph, source, start, sizes)
+                viewed = viewed or self._viewed(source, node, inverse)
                 if viewed is None:
                     return node, []
                 replacements[source] = viewed

@@ -8,9 +8,9 @@ import torch
 
 from singe_ops._fuse.errors import refuse
 from singe_ops._fuse.graph import MAX_OPERANDS, Graph
+from singe_ops._fuse.joins import partition
 from singe_ops._fuse.nodes import Node, View
 from singe_ops._fuse.rewrites import Rewrites
-from singe_ops._fuse.shapes import are_equal
 from singe_ops._fuse.steps import STEPS, Step, split
 from singe_ops._fuse.trace import Call
 from singe_ops._fuse.writer import Writer
@@ -113,27 +113,18 @@ class Schedule:
 
         Autograd then joins their gradients once, where it would pad each with zeros and add them.
         """
-        graph, shapes, source = self._graph, self._graph.shapes, node.arguments[0]
-        if not (node.view and node.is_view("slice", "select")):
+        shapes, view = self._graph.shapes, node.view
+        if not (view and node.is_view("slice", "select")):
             return False
-        dim = node.view.parameters[0]
-        parts = [x for x in graph.views_of(source) if x.is_view(node.view.kind)]
-        parts = [x for x in dict.fromkeys(parts) if x.view and x.view.parameters[0] == dim]
-        if len(parts) == 1 or node not in parts:
+        dim = shapes.parameters(view)[0]
+        parts = partition(self._graph, node.arguments[0], view.kind, dim)
+        if node not in parts:
             return False
-        size = shapes.of(source)[shapes.parameters(node.view)[0]]
-        lasts = [shapes.parameters(part.view)[-1] for part in parts]  # indices, or steps
-        if node.is_view("select"):
-            if not are_equal([*lasts, size], range(len(parts) + 1)):
-                return False
-            pieces = self._step(torch.unbind, whole, dim)
+        if view.kind == "select":
+            pieces = self._step(torch.unbind, whole, shapes.slot_of(dim))
         else:
-            starts, ends = zip(*map(shapes.bounds, parts), strict=True)
-            lengths = [end - start for start, end in zip(starts, ends, strict=True)]
-            is_dense = are_equal(lasts, [1] * len(parts)) and all(x >= 0 for x in lengths)
-            if not (is_dense and are_equal([*starts, size], [0, *ends])):
-                return False
-            pieces = self._step(split, whole, dim, *map(shapes.slot_of, lengths))
+            lengths = [shapes.slot_of(end - start) for start, end in map(shapes.bounds, parts)]
+            pieces = self._step(split, whole, shapes.slot_of(dim), *lengths)
         for index, part in enumerate(parts):
             self._slots[part] = self._step(operator.getitem, pieces, shapes.slot_of(index))
         return True

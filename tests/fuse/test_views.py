@@ -9,6 +9,8 @@ from torch.testing import assert_close
 from singe_ops import fuse, plan
 from tests.support.fusible import counting_traces, rope
 from tests.support.outcomes import assert_like_unfused
+from tests.support.plans import H100, variants
+from tests.table import Sample
 
 
 def gated(x):
@@ -59,6 +61,12 @@ def test_one_launch(name, device):
     args = [torch.randn(shape, device=device) for shape in shapes]
     assert_like_unfused(function, *args, rtol=1e-4, atol=1e-4)
     assert len(plan(fuse(function), *args).launches) == 1
+
+
+def test_a_tensor_beside_its_halves_needs_no_gradient_of_its_own():
+    x, table = torch.empty(2, 5, 16, device="meta"), torch.empty(5, 16, device="meta")
+    result = fuse(rope)(x.requires_grad_(), table, table)
+    assert len(variants(result.backward, Sample(torch.empty_like(result)), H100)) == 2
 
 
 def test_new_sizes_need_no_new_trace():
