@@ -75,6 +75,17 @@ int most_cluster_blocks(const Program& program, const Target& target) {
   return cluster_cell_bytes(program, blocks * kMaxThreads) <= kMaxSharedBytes ? blocks : 1;
 }
 
+// Whether a row lies in runs of at least a line. In shorter ones, such as the channels of one group
+// in each pixel, finding the addresses takes longer than a pass for each reduction would.
+bool fills_lines(const Problem& problem) {
+  const Operand& largest = largest_operand(problem);
+  int64_t run = 1;
+  for (int dim = 0; dim < problem.rank() && problem.dims[dim].role == Role::kRow; ++dim) {
+    if (!largest.has_order() || largest.view.strides[dim] == run) run *= problem.dims[dim].size;
+  }
+  return run * size_of(largest.dtype) >= kLineBytes;
+}
+
 // How many neighbouring rows a block takes together. If the outputs are not `written` across rows,
 // more than a pack's worth would leave a warp too little of each row to write.
 int rows_side_by_side(const Problem& problem, const Operand& transposed, bool written,
@@ -118,13 +129,20 @@ void add_operands(Launch& launch, const Problem& problem, int packed_rank, const
 
 }  // namespace
 
+const Operand& largest_operand(const Problem& problem) {
+  const auto bytes_of = [&](const Operand& operand) { return footprint(problem, operand); };
+  return *std::ranges::max_element(problem.operands, {}, bytes_of);
+}
+
 bool suits_row_strategy(const Problem& problem, const Target& target) {
   if (problem.program->reductions.size() > kMostRowReductions) return false;
   const int64_t length = problem.row_length();
   if (length <= kLongestRowOfBlock && problem.elements() < kSmallestInPasses) return true;
   const Operand* transposed = find_transposed(problem, problem.operands);
-  if (!transposed)
-    return length <= kLongestRowOfBlock * most_cluster_blocks(*problem.program, target);
+  if (!transposed) {
+    const int blocks = fills_lines(problem) ? most_cluster_blocks(*problem.program, target) : 1;
+    return length <= kLongestRowOfBlock * blocks;
+  }
   const int least_bytes = is_transposed(problem, problem.outputs()[0]) ? kSector : kPackBytes;
   return rows_within(least_bytes, *transposed) * length <= kLongestRowOfBlock;
 }
@@ -173,10 +191,12 @@ Launch plan_row(Problem& problem, const Target& target) {
   const int64_t slots = length * rows_of_pack / width;
   const int64_t row_slots = problem.elements() / (slots * width);
   const int64_t groups = sums ? summed->view.extent : row_slots;
+  // Narrower packs take more registers for their addresses.
+  const int packs = width == widest ? kPacksInFlight : kPacksInFlight / 2;
   const int held = sums               ? kSummingLanes
                    : across           ? kMaxLanes
                    : side_by_side > 1 ? kGatheredLanes
-                                      : std::min(kPacksInFlight * widest, kMaxLanes);
+                                      : std::min(packs * widest, kMaxLanes);
   // Every thread merges each row of its packs, so for wide ones fewer threads hold more each.
   const int most_threads = rows_of_pack >= 8 && !small ? kMaxThreads / 2 : kMaxThreads;
   const bool is_long = length >= kShortestRowOfCluster && !transposed && !across && !sums;

@@ -20,7 +20,7 @@ def cross_entropy(
     """`F.cross_entropy` of logits `[N, V]` and class indices `[N]`.
 
     Half logits give a float32 loss, with no float32 copy of them. With `softcap`, each logit first
-    becomes `softcap * tanh(logit / softcap)`. The op has first derivatives only.
+    becomes `softcap * tanh(logit / softcap)`.
     """
     return call_overload(
         ops.cross_entropy,
