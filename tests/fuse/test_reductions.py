@@ -103,3 +103,22 @@ def test_binary_cross_entropy_of_certainties():
     assert_close(
         outcome(fuse(F.binary_cross_entropy), *args), outcome(F.binary_cross_entropy, *args)
     )
+
+
+@pytest.mark.parametrize(
+    ("layout", "is_affine"), [(torch.channels_last, True), (torch.contiguous_format, False)]
+)
+def test_a_group_norm_of_long_groups(layout, is_affine, device):
+    def function(x, *affine):
+        return torch.nn.functional.group_norm(x, 2, *affine)
+
+    x = (torch.randn(2, 8, 96, 88) + 3 * torch.randn(8, 1, 1)).contiguous(memory_format=layout)
+    inputs, incoming = [x, *torch.randn(2 * is_affine, 8)], torch.randn(x.shape)
+    leaves = [each.detach().to(device).requires_grad_() for each in inputs]
+    exact = [each.double().contiguous().requires_grad_() for each in inputs]
+    result, expected = fuse(function)(*leaves), function(*exact)
+    assert result.stride() == x.stride()
+    actual = result, *torch.autograd.grad(result, leaves, incoming.to(device))
+    expected = expected, *torch.autograd.grad(expected, exact, incoming.double())
+    for one, other in zip(actual, expected, strict=True):
+        assert (one.cpu() - other).norm() < 1e-5 * other.norm()

@@ -12,6 +12,9 @@ from singe_ops._fuse.composites.table import composite
 from singe_ops._fuse.errors import refuse, require
 from singe_ops._fuse.shapes import are_equal
 
+# A block of threads holds no more, so a longer group takes several passes in any case.
+_LONGEST_HELD_GROUP = 32768
+
 
 def _shifted(x: Tensor, dim: int | None) -> Tensor:
     if dim is None:
@@ -93,10 +96,29 @@ def group_norm(
     fits = all(x is None or are_equal(x.shape, input.shape[1:2]) for x in (weight, bias))
     require(fits, "a weight and a bias for each channel")
     groups = (num_groups, input.shape[1] // num_groups)
+    if input.ndim > 2 and math.prod(input.shape[2:]) * groups[1] > _LONGEST_HELD_GROUP:
+        return _group_norm_by_channel(input, groups, weight, bias, eps)
     shape = (*groups, *[1] * (input.ndim - 2))
     weight, bias = (x if x is None else x.view(shape) for x in (weight, bias))
     normed = _standardised(torch.unflatten(input, 1, groups), list(range(2, input.ndim + 1)), eps)
     return _affine(normed, weight, bias).flatten(1, 2)
+
+
+def _group_norm_by_channel(
+    x: Tensor, groups: tuple[int, int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    """Each pass sees whole channels, so that its packs need not end where a group does."""
+    pixels, share = list(range(2, x.ndim)), 1 / math.prod(x.shape[2:])
+    # Not `mean`, whose gradient would divide once for each element.
+    means = x.sum(pixels, keepdim=True) * share
+    variances = (x - means.detach()).square().sum(pixels, keepdim=True) * share
+    shape = means.shape
+    means, variances = (one.reshape(shape[0], *groups) for one in (means, variances))
+    mean = means.mean(-1, keepdim=True)
+    scale = ((variances + (means - mean).square()).mean(-1, keepdim=True) + eps).rsqrt()
+    scale = scale * (torch.ones_like(means) if weight is None else weight.view(groups))
+    shift = (0 if bias is None else bias.view(groups)) - mean * scale
+    return x * scale.reshape(shape) + shift.reshape(shape)
 
 
 @composite()
