@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from singe_ops._fuse.arguments import number_type, plain_number
 from singe_ops._fuse.errors import refuse
-from singe_ops._fuse.host import Host
+from singe_ops._fuse.host import Host, unary
 from singe_ops._fuse.nodes import Node, View, in_order
 from singe_ops._fuse.numbers import Number
 from singe_ops._fuse.reshapes import simplified
@@ -57,6 +57,7 @@ class Graph:
         self.tensors: dict[int, Node] = {}  # the inputs before any update, by their slots
         self._count = 0
         self._draws: dict[torch.device, tuple[Node, Iterator[int]]] = {}
+        self._iotas: dict[tuple[int, int, object], Node] = {}
         self._numbers: dict[int, Node] = {}
         self._views: dict[tuple[Node, View], Node] = {}
 
@@ -68,7 +69,18 @@ class Graph:
     def iota(self, length: Any, dim: int, like: Node) -> Node:
         """The positions along `dim`, which counts from the end, on the device of `like`."""
         slot = self.shapes.slot_of(length)
-        return self._add(Node("iota", (), torch.int64, rank=-dim, slot=slot, inputs=like.inputs))
+        if (key := (slot, dim, like.inputs)) not in self._iotas:
+            node = Node("iota", (), torch.int64, rank=-dim, slot=slot, inputs=like.inputs)
+            self._iotas[key] = self._add(node)
+        return self._iotas[key]
+
+    def ask(self, node: Node, question: Callable[[Any], bool]) -> bool:
+        """Of the tensor that an input is, or is a view of. The trace comes to assume the answer."""
+        while node.operation == "view":
+            node = node.arguments[0]
+        if not node.takes_tensor or node.slot is None:
+            return False
+        return bool(self.host.pin(self.host.apply(unary, node.slot, question)))
 
     def draw(self, like: Node, device: torch.device) -> tuple[Node, int]:
         """The call's one seed on the device of `like`, and how often it has been asked for."""

@@ -1,6 +1,7 @@
 """Writes `stack` and `cat` as nodes, and finds the parts that a tensor is a join of."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from singe_ops._fuse.shapes import are_equal, wrapped
 
 # A choice among parts computes every one of them for each element, so more are concatenated.
 _MOST_CHOSEN = 4
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 
 def stack(graph: Graph, tensors: Sequence[Node], dim: Any = 0) -> Node:
@@ -39,6 +42,8 @@ def cat(graph: Graph, tensors: Sequence[Node], dim: Any = 0) -> Node:
     require(fits, "the tensors of a `cat` to have as many dims each, and at least one")
     dim = wrapped(dim, rank)
     if len(parts) <= _MOST_CHOSEN and _have_one_shape(graph, parts):
+        if len(parts) == 2:
+            parts = [_with_halves_as_rows(graph, part, dim) for part in parts]
         return graph.view(stack(graph, parts, dim), graph.describe("flatten", dim, dim + 1))
     return graph.step(graph.describe("concat", dim), parts)
 
@@ -59,14 +64,42 @@ def partition(graph: Graph, whole: Node, kind: str, dim: int) -> list[Node]:
     return parts if is_dense and are_equal([*starts, size], [0, *ends]) else []
 
 
-def restacked(graph: Graph, whole: Node, dim: int, sizes: Sequence[Any]) -> Node | None:
-    """`whole.unflatten(dim, sizes)` as a stack of its slices, if the function takes those anyway.
+def _with_halves_as_rows(graph: Graph, part: Node, dim: int) -> Node:
+    """`part`, with each half of a tensor picked from the whole, as a row of two along a new dim.
 
-    Its gradient is then one join of theirs, with no second gradient to add, as in rope.
+    The whole is then the program's one input, and its gradient takes one pass, as in rope.
+    That is a third of the time, for a forward pass that is a little slower.
     """
-    parts = partition(graph, whole, "slice", dim) if whole.is_in_memory and len(sizes) == 2 else []
-    fits = 0 < len(parts) <= _MOST_CHOSEN and are_equal([len(parts)], sizes[:1])
-    return stack(graph, parts, dim) if fits and _have_one_shape(graph, parts) else None
+    picks = {}
+    for source in part.shaped_sources:
+        if not (source.is_view("slice") and source.is_in_memory and source.rank == part.rank):
+            continue
+        whole = source.arguments[0]
+        is_trained = (
+            whole.dtype.itemsize > 1
+            and not whole.dtype.is_complex
+            and graph.ask(whole, _REQUIRES_GRAD)
+        )
+        halves = partition(graph, whole, "slice", dim) if is_trained else []
+        if len(halves) == 2 and source in halves and _have_one_shape(graph, [part, *halves]):
+            rows = graph.view(whole, graph.describe("unflatten", dim, 2, -1))
+            picks[source] = _pick(graph, rows, dim, halves.index(source))
+    return graph.recomputed(part, picks) if picks else part
+
+
+def _pick(graph: Graph, rows: Node, dim: int, position: int) -> Node:
+    """`rows.select(dim, position)`, by reductions."""
+    along = dim - (rows.rank or 0)
+    is_picked = graph.apply("eq", graph.iota(2, along, rows), position)
+    total, exact = (
+        graph.reduce(name, [graph.apply("where", is_picked, rows, neutral)], (along,), True)
+        for name, neutral in (("sum", 0), ("amax", -math.inf))
+    )
+    # The sum has the right gradient, but turns -0.0 into 0.0.
+    exact = graph.apply("detach", exact)
+    zero = graph.apply("where", graph.apply("eq", exact, 0), graph.apply("neg", exact), 0)
+    picked = graph.apply("neg", graph.apply("sub", zero, total))
+    return graph.view(picked, graph.describe("squeeze", dim))
 
 
 def _promoted(graph: Graph, tensors: Sequence[Node]) -> list[Node]:

@@ -3,7 +3,6 @@
 from collections.abc import Container
 
 from singe_ops._fuse.graph import Graph
-from singe_ops._fuse.joins import restacked
 from singe_ops._fuse.nodes import Node, View
 from singe_ops._fuse.shapes import are_equal
 
@@ -37,13 +36,12 @@ class Rewrites:
                 return node, []
             start, end = self._shapes.parameters(view)
             sizes = self._shapes.of(inner)[start : end + 1]
+            if len(sizes) == 2 and type(sizes[0]) is int and sizes[0]:
+                sizes = sizes[0], -1  # the view that `cat` takes, so that they are one input
             inverse = self._graph.describe("unflatten", start, *sizes)
             for source in sources:
                 is_alike = source.view == view and self._have_one_shape(source.arguments[0], inner)
-                viewed = source.arguments[0] if is_alike else None
-                if viewed is None and self._have_one_shape(source, node):
-                    viewed = restacked(self._graph, source, start, sizes)
-                viewed = viewed or self._viewed(source, node, inverse)
+                viewed = source.arguments[0] if is_alike else self._viewed(source, node, inverse)
                 if viewed is None:
                     return node, []
                 replacements[source] = viewed

@@ -63,10 +63,24 @@ def test_one_launch(name, device):
     assert len(plan(fuse(function), *args).launches) == 1
 
 
-def test_a_tensor_beside_its_halves_needs_no_gradient_of_its_own():
+def turned_halves(x, cos, sin):
+    (a, b), cos, sin = x.chunk(2, -1), cos[..., :8], sin[..., :8]
+    return torch.cat((a * cos - b * sin, b * cos + a * sin), -1)
+
+
+@pytest.mark.parametrize("function", [rope, turned_halves])
+def test_the_gradient_of_rope_is_one_launch(function):
     x, table = torch.empty(2, 5, 16, device="meta"), torch.empty(5, 16, device="meta")
-    result = fuse(rope)(x.requires_grad_(), table, table)
-    assert len(variants(result.backward, Sample(torch.empty_like(result)), H100)) == 2
+    result = fuse(function)(x.requires_grad_(), table, table)
+    assert len(variants(result.backward, Sample(torch.empty_like(result)), H100)) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e5m2])
+def test_swapped_halves_keep_special_values(dtype, device):
+    x = torch.tensor([0, -0.0, torch.inf, -torch.inf, torch.nan, -1, 2, 3]).to(dtype)
+    x = torch.stack([x, x.view(torch.uint8).roll(4 * dtype.itemsize).view(dtype)])
+    swapped = fuse(lambda x: torch.cat(x.chunk(2, -1)[::-1], -1))(x.to(device).requires_grad_())
+    assert str(swapped.float().tolist()) == str(x.float().flip(0).tolist())
 
 
 def test_new_sizes_need_no_new_trace():
