@@ -21,7 +21,8 @@ _TEMPERATURE, _TOP_K, _TOP_P = 0.7, 50, 0.9
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, attends: Tensor | None = None) -> Tensor:
     """The heads that share keys become one head's queries, so that a mask repeats no keys."""
     grouped = q.view(q.shape[0], k.shape[1], -1, q.shape[-1])
-    return torch.nn.functional.scaled_dot_product_attention(grouped, k, v, attends).view(q.shape)
+    attended = torch.nn.functional.scaled_dot_product_attention(grouped, k, v, attends)
+    return attended.reshape(q.shape)
 
 
 def _filter_and_draw(logits: Tensor) -> Tensor:

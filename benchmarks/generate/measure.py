@@ -1,5 +1,6 @@
 """Checks and times one row."""
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -84,7 +85,7 @@ def profile(row: Row) -> str:
 
 def _measure_later_calls(row: Row, device: str, peers: Sequence[str], result: RowResult) -> None:
     stock, patched = stock_and_patched(row.model, device)
-    result.relative_error = _relative_error(row, stock, patched)
+    result.relative_error, limit = _relative_errors(row, stock, patched)
     result.ms[SINGE] = _median_ms(row, patched)
     if device == "cuda":
         nbytes = bytes_of_a_step(stock, row.batch, row.length + row.new_tokens // 2)
@@ -94,8 +95,8 @@ def _measure_later_calls(row: Row, device: str, peers: Sequence[str], result: Ro
             speed = result.floor_ms / result.ms[SINGE]
             result.verdicts.append(at_least("speed", speed, row.min_speed))
     (loop,) = singe_ops.patch(patched).generate.values()
-    if not result.relative_error <= _MAX_RELATIVE_ERROR:
-        result.error = f"its logits differ from stock's by {result.relative_error:.2g}"
+    if not result.relative_error <= limit:
+        result.error = f"its logits are off by {result.relative_error:.2g}, and not {limit:.2g}"
     elif device == "cuda" and "because" in loop:
         result.error = f"it took {loop}"
     for peer in dict.fromkeys(["stock", *peers] if row.min_speedup else peers):
@@ -106,20 +107,34 @@ def _measure_later_calls(row: Row, device: str, peers: Sequence[str], result: Ro
         result.verdicts.append(at_least("times stock", speedup, row.min_speedup))
 
 
-def _relative_error(row: Row, stock: Any, patched: Any) -> float:
-    """Of the logits of some steps, against one stock pass over the same tokens."""
+def _relative_errors(row: Row, stock: Any, patched: Any) -> tuple[float, float]:
+    """Of the logits of some steps against one stock pass over the same tokens, and its limit.
+
+    Random weights may amplify rounding, as where a router's choice tips. Then both are held against
+    float32, and the patched model may be at most twice as far from that as stock.
+    """
     request = dataclasses.replace(row, new_tokens=_CHECKED_TOKENS).request(patched)
     output = patched.generate(**request, return_dict_in_generate=True, output_logits=True)
     mask = torch.nn.functional.pad(request["attention_mask"], (0, _CHECKED_TOKENS - 1), value=1)
-    with torch.no_grad(), _without_cudnn():
-        expected = stock(
-            output.sequences[:, :-1],
-            attention_mask=mask,
-            position_ids=(mask.cumsum(-1) - 1).clamp(min=0),
-            logits_to_keep=_CHECKED_TOKENS,
-            use_cache=False,
-        ).logits.float()
-    return float((torch.stack(output.logits, 1) - expected).norm() / expected.norm())
+
+    def logits_of(model: Any) -> Any:
+        with torch.no_grad(), _without_cudnn():
+            return model(
+                output.sequences[:, :-1],
+                attention_mask=mask,
+                position_ids=(mask.cumsum(-1) - 1).clamp(min=0),
+                logits_to_keep=_CHECKED_TOKENS,
+                use_cache=False,
+            ).logits.float()
+
+    def distance(logits: Any, reference: Any) -> float:
+        return float((logits - reference).norm() / reference.norm())
+
+    ours, theirs = torch.stack(output.logits, 1), logits_of(stock)
+    if distance(ours, theirs) <= _MAX_RELATIVE_ERROR:
+        return distance(ours, theirs), _MAX_RELATIVE_ERROR
+    exact = logits_of(copy.deepcopy(stock).float())
+    return distance(ours, exact), max(2 * distance(theirs, exact), _MAX_RELATIVE_ERROR)
 
 
 def _median_ms(row: Row, model: Any, **options: Any) -> float:

@@ -110,6 +110,8 @@ def _config(model: _Model) -> Any:
         settings["num_experts" if "qwen" in model.model_type else "num_local_experts"] = count
         for name in ("moe_intermediate_size", "shared_expert_intermediate_size"):
             settings[name] = settings["intermediate_size"]
+    if model.model_type == "granite":  # Its default of 1 makes random attention chaotic.
+        settings["attention_multiplier"] = 1 / settings["head_dim"]
     if model.wrapper == "qwen2_5_vl":
         sections = [settings["head_dim"] * sixteenths // 16 for sixteenths in (2, 3, 3)]
         settings["rope_parameters"] = {"rope_type": "default", "mrope_section": sections}
