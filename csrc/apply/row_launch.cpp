@@ -50,7 +50,8 @@ void lead_with_row(Problem& problem, DimMask row) {
   for (DimMask rest = row; rest; rest &= rest - 1)
     problem.dims[std::countr_zero(rest)].role = Role::kRow;
   if (row == 1) return;
-  const Operand& largest = largest_operand(problem);
+  const auto bytes_of = [&](const Operand& operand) { return footprint(problem, operand); };
+  const Operand& largest = *std::ranges::max_element(problem.operands, {}, bytes_of);
   // As unsigned, a stride of 0 minus 1 sorts last.
   const auto pace = [&](int dim) {
     const bool is_in_row = row >> dim & 1;

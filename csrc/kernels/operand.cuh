@@ -30,7 +30,8 @@ template <int kSlot, class Layout, Access kAccess, int kWidth>
 struct Input {
   using T = typename Layout::Element;
 
-  static constexpr bool kWhole = kAccess == kAligned || kAccess == kResident;
+  static constexpr bool kIsPack = kAccess == kAligned || kAccess == kResident;
+  static constexpr bool kWhole = kIsPack && Layout::kIsInMemory;
 
   struct Fetched {
     Choose<kWhole, Pack<T, kWidth>,
@@ -74,6 +75,7 @@ struct Input {
                                    : Layout::kFinelyInterleaved ? Caching::kWholeLine
                                                                 : Caching::kPlain;
       if constexpr (kWhole) held.words = load_global<sizeof held, kCaching>(place.address);
+      if constexpr (kIsPack && !kWhole) held = layout.template pack_at<kWidth>(index);
       if constexpr (kAccess == kWindow)
         return held.fetch(place.address, count, place.end) || !kHasBoundaries;
       if constexpr (kAccess == kBroadcast)

@@ -13,21 +13,21 @@ SINGE_OUTLINED f32 long_division(f32 a, f32 b) { return a / b; }
 template <int kRows, int kLanes, class Divisors>
 SINGE_FN void divide_by_row(f32 (&quotients)[kLanes], const f32 (&dividends)[kLanes],
                             const Divisors& divisors) {
-  // Between these, no quotient or remainder leaves the normal range.
+  // Between these, and while the squares add up, no quotient or remainder leaves the normal range.
   constexpr f32 kLeast = 0x1p-60f, kMost = 0x1p60f;
   // Orders magnitudes, with zero last.
   const auto rank_of = [](f32 value) { return bit_cast<u32>(value) * 2 - 1; };
   u32 least = ~0u;
-  f32 most = 0;
+  f32 squares = 0;
 #pragma unroll
   for (const f32 dividend : dividends) {
     least = smaller(least, rank_of(dividend));
-    most = max_or_nan(most, ::fabs(dividend));
+    squares = ::fma(dividend, dividend, squares);
   }
-  bool is_moderate = least >= rank_of(kLeast) && most <= kMost;
+  bool is_moderate = least >= rank_of(kLeast) && op::isfinite(squares);
+  // A negative divisor would give a zero the wrong sign.
 #pragma unroll
-  for (int r = 0; r < kRows; ++r)
-    is_moderate &= ::fabs(divisors[r]) >= kLeast && ::fabs(divisors[r]) <= kMost;
+  for (int r = 0; r < kRows; ++r) is_moderate &= divisors[r] >= kLeast && divisors[r] <= kMost;
 
   if (!is_moderate) {
 #pragma unroll
@@ -39,7 +39,7 @@ SINGE_FN void divide_by_row(f32 (&quotients)[kLanes], const f32 (&dividends)[kLa
   for (int k = 0; k < kLanes; ++k) {
     const f32 a = dividends[k], b = divisors[k % kRows], rough = rough_reciprocal(b);
     const f32 reciprocal = ::fma(rough, ::fma(rough, -b, 1.f), rough), first = a * reciprocal;
-    quotients[k] = ::copysign(::fma(reciprocal, ::fma(first, -b, a), first), first);
+    quotients[k] = ::fma(-reciprocal, ::fma(first, b, -a), first);
   }
 }
 

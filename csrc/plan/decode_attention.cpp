@@ -1,6 +1,7 @@
 #include "plan/decode_attention.h"
 
 #include <bit>
+#include <climits>
 #include <limits>
 
 #include "program/algebra.h"
@@ -62,14 +63,19 @@ void plan(const DecodeAttention& a, const Target& target, std::vector<Launch>& l
                          return has_aligned_heads(*view, a.dtype, kPackBytes);
                        });
 
-  // Wider heads take twice the registers.
-  const int resident_warps = channels * size_of(a.dtype) <= 256 && aligned ? 16 : 8;
+  // Wider heads need more registers: for 128 halves, 16 warps were 12 to 23% slower on an H200.
+  // If the groups then outnumber the multiprocessors, three small blocks on each spare them a wave.
+  const int head_bytes = aligned ? channels * size_of(a.dtype) : INT_MAX;
+  const bool is_crowded = head_bytes == 256 && groups > target.multiprocessors;
+  const int resident_warps = head_bytes <= 128 ? 16 : is_crowded ? 12 : 8;
   const int warp_bytes = tile_size * (channels + 4) * real_bytes;
   const int64_t keys = std::max<int64_t>(std::min(a.capacity, a.window + a.tokens), 1);
   // One large block on each multiprocessor leaves the fewest to merge. Smaller ones spread a short
   // cache further, and let more groups run at once.
   const bool is_long = groups * keys >= target.multiprocessors * resident_warps * kKeysOfWarp;
-  const int wanted_warps = is_long && groups <= target.multiprocessors ? resident_warps : 8;
+  const int wanted_warps = is_crowded                                    ? 4
+                           : is_long && groups <= target.multiprocessors ? resident_warps
+                                                                         : 8;
   const int warps = std::bit_floor<uint64_t>(std::min(wanted_warps, kMaxSharedBytes / warp_bytes));
   launch.resident_blocks = resident_warps / warps;
   // A second wave of blocks would cost about 5 µs on an H100, so there are only as many as fit.

@@ -201,10 +201,9 @@ Runs runs_of(const Problem& problem, const Operand& operand) {
   switch (operand.layout) {
     case Layout::kImmediate:
     case Layout::kPositions: return {0, problem.elements(), 0, 0};
-    case Layout::kIota:
-      return operand.view.strides[0] == 0 ? strided_runs(problem, operand) : Runs{-1, 1, 0, 0};
     case Layout::kIndexed: return indexed_runs(problem, operand, problem.inputs().back());
     case Layout::kGathered: return indexed_runs(problem, table_of(operand), index_of(operand));
+    case Layout::kIota:
     case Layout::kStrided: return strided_runs(problem, operand);
     case Layout::kConcatenated: return concatenated_runs(problem, operand);
     default: return padded_runs(problem, operand);
@@ -212,8 +211,8 @@ Runs runs_of(const Problem& problem, const Operand& operand) {
 }
 
 Access access_for(const Operand& operand, const Runs& runs, int width, bool on_grid) {
-  if (operand.layout == Layout::kIota)
-    return width > 1 && runs.stride == 0 ? Access::kBroadcast : Access::kScattered;
+  const bool is_whole = runs.stride == 0 || (on_grid && runs.aligned(width));
+  if (operand.layout == Layout::kIota && (width == 1 || !is_whole)) return Access::kScattered;
   if (width == 1)
     return operand.layout == Layout::kPadGradient ? Access::kScattered : Access::kAligned;
   if (runs.stride == 0) return Access::kBroadcast;

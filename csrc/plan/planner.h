@@ -13,9 +13,6 @@ void lift(Problem& problem, Bindings& bindings);
 // A pure function of sizes, strides, alignments and dtypes.
 void plan(Problem& problem, const Target& target, std::vector<Launch>& launches);
 
-// The operand with the most distinct bytes.
-const Operand& largest_operand(const Problem& problem);
-
 // Whether a kernel can hold the rows of `problem`, and would beat a pass for each row reduction.
 // The dims of a row come first.
 bool suits_row_strategy(const Problem& problem, const Target& target);

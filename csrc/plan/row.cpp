@@ -12,13 +12,15 @@ namespace {
 
 constexpr int kMaxLanes = 32;       // the elements that each of the most threads can hold
 constexpr int kGatheredLanes = 24;  // the same, if each is loaded by itself
-constexpr int kPacksInFlight = 4;   // fewer spend more on merging the threads' results
 constexpr int kMaxThreads = 1024;
 constexpr int64_t kLongestRowOfBlock = kMaxLanes * kMaxThreads;
 
 // Blocks of a cluster take turns on a multiprocessor, so that one loads while another computes.
 constexpr int kClusterThreads = 256;
 constexpr int64_t kShortestRowOfCluster = 16384 + 1;
+// With one input, a thread can hold this many and three blocks still fit on a multiprocessor. That
+// took 17% less time for the softmax of a vocabulary on an H200.
+constexpr int kClusterLanes = 64, kClusterResidentThreads = 768;
 
 // A thread that sums columns holds two rows and the sums, which takes about 128 registers.
 constexpr int kSummingLanes = 16;
@@ -75,15 +77,17 @@ int most_cluster_blocks(const Program& program, const Target& target) {
   return cluster_cell_bytes(program, blocks * kMaxThreads) <= kMaxSharedBytes ? blocks : 1;
 }
 
-// Whether a row lies in runs of at least a line. In shorter ones, such as the channels of one group
-// in each pixel, finding the addresses takes longer than a pass for each reduction would.
-bool fills_lines(const Problem& problem) {
-  const Operand& largest = largest_operand(problem);
-  int64_t run = 1;
-  for (int dim = 0; dim < problem.rank() && problem.dims[dim].role == Role::kRow; ++dim) {
-    if (!largest.has_order() || largest.view.strides[dim] == run) run *= problem.dims[dim].size;
-  }
-  return run * size_of(largest.dtype) >= kLineBytes;
+// Whether every operand walks a row as one dim. If not, as in a group norm, a cluster spends so
+// long on addresses that it took 1.5 to 2.4 times as long as a pass for each reduction on an H200.
+bool is_flat(const Problem& problem) {
+  return std::ranges::all_of(problem.operands, [&](const Operand& operand) {
+    const Dims& strides = operand.view.strides;
+    for (int dim = 1; operand.moves_packs() && dim < problem.rank(); ++dim) {
+      if (problem.dims[dim].role != Role::kRow) break;
+      if (strides[dim] != strides[dim - 1] * problem.dims[dim - 1].size) return false;
+    }
+    return true;
+  });
 }
 
 // How many neighbouring rows a block takes together. If the outputs are not `written` across rows,
@@ -101,6 +105,15 @@ int rows_side_by_side(const Problem& problem, const Operand& transposed, bool wr
          (rows * length > share || cell_bytes(*problem.program, rows) > kMaxSharedBytes))
     rows /= 2;
   return rows;
+}
+
+// On an H200, two packs a thread were 2% faster than four for rms_norm, and one was slower. Four
+// were 6 to 24% faster with a second reduction or a narrower output, which leave less time for
+// arithmetic. Packs that are not whole need the registers for their addresses.
+int packs_of_thread(const Problem& problem, int width, int widest) {
+  const bool is_light = problem.program->reductions.size() == 1 &&
+                        width * size_of(problem.outputs()[0].dtype) >= kPackBytes;
+  return is_light || width < widest ? 2 : 4;
 }
 
 // The `kRowInvariant` of kernels/row.cuh.
@@ -129,18 +142,13 @@ void add_operands(Launch& launch, const Problem& problem, int packed_rank, const
 
 }  // namespace
 
-const Operand& largest_operand(const Problem& problem) {
-  const auto bytes_of = [&](const Operand& operand) { return footprint(problem, operand); };
-  return *std::ranges::max_element(problem.operands, {}, bytes_of);
-}
-
 bool suits_row_strategy(const Problem& problem, const Target& target) {
   if (problem.program->reductions.size() > kMostRowReductions) return false;
   const int64_t length = problem.row_length();
   if (length <= kLongestRowOfBlock && problem.elements() < kSmallestInPasses) return true;
   const Operand* transposed = find_transposed(problem, problem.operands);
   if (!transposed) {
-    const int blocks = fills_lines(problem) ? most_cluster_blocks(*problem.program, target) : 1;
+    const int blocks = is_flat(problem) ? most_cluster_blocks(*problem.program, target) : 1;
     return length <= kLongestRowOfBlock * blocks;
   }
   const int least_bytes = is_transposed(problem, problem.outputs()[0]) ? kSector : kPackBytes;
@@ -187,12 +195,11 @@ Launch plan_row(Problem& problem, const Target& target) {
   if (small && width < widest) width = 1;
 
   const int rows_of_pack = across ? width : 1;
-  const int spacing = std::min(side_by_side / rows_of_pack, kWarpSize);
+  int spacing = std::min(side_by_side / rows_of_pack, kWarpSize);
   const int64_t slots = length * rows_of_pack / width;
   const int64_t row_slots = problem.elements() / (slots * width);
   const int64_t groups = sums ? summed->view.extent : row_slots;
-  // Narrower packs take more registers for their addresses.
-  const int packs = width == widest ? kPacksInFlight : kPacksInFlight / 2;
+  const int packs = packs_of_thread(problem, width, widest);
   const int held = sums               ? kSummingLanes
                    : across           ? kMaxLanes
                    : side_by_side > 1 ? kGatheredLanes
@@ -201,8 +208,20 @@ Launch plan_row(Problem& problem, const Target& target) {
   const int most_threads = rows_of_pack >= 8 && !small ? kMaxThreads / 2 : kMaxThreads;
   const bool is_long = length >= kShortestRowOfCluster && !transposed && !across && !sums;
   const int most_blocks = is_long ? most_cluster_blocks(*problem.program, target) : 1;
-  const int slots_each = small ? 1 : (most_blocks > 1 ? kMaxLanes : held) / width;
+  const auto varies = [&](const Operand& x) {
+    return x.moves_packs() && varies_along_row(problem, x);
+  };
+  const bool holds_more = length > kLongestRowOfBlock && width == widest &&
+                          length <= most_blocks * kClusterThreads * kClusterLanes &&
+                          std::ranges::count_if(problem.inputs(), varies) == 1 &&
+                          largest_element(problem.operands) <= 4;
+  const int slots_each = small ? 1
+                               : (holds_more        ? kClusterLanes
+                                  : most_blocks > 1 ? kMaxLanes
+                                                    : held) /
+                                     width;
   const int lanes = threads_for(slots, slots_each, most_blocks * most_threads / spacing);
+  if (lanes == 1 && across) spacing = kWarpSize;  // the same layout, but with no shuffles compiled
   const int needed = divide_up(slots, lanes),
             unroll = small ? std::bit_ceil(unsigned(needed)) : needed;
 
@@ -218,7 +237,8 @@ Launch plan_row(Problem& problem, const Target& target) {
   if (lanes * spacing > kWarpSize)
     launch.shared_bytes = (1 + sums) * cell_bytes(*problem.program, rows_of_pack * spacing);
   if (cluster > 1) {
-    launch.resident_blocks = kMaxThreads / launch.threads;
+    launch.resident_blocks =
+        (holds_more && !small ? kClusterResidentThreads : kMaxThreads) / launch.threads;
     launch.shared_bytes = cluster_cell_bytes(*problem.program, lanes);
   }
   launch.put_index(row_slots);

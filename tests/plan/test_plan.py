@@ -252,7 +252,7 @@ logsumexp.logits
 rope.prefill
   rotary: Rotary<Program, bf16, bf16, bf16, false, false, false, 8, 2>
 rms_norm.prefill
-  row: Row<Program, kReduced, 8, 4, 1, 0, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>, Immediate<1, f64>, Input<2, Matrix<bf16, 1, 1>, kAligned, 8>, Immediate<3, f64>>, List<Output<0, Matrix<bf16, 1, 1>, kAligned>>>
+  row: Row<Program, kReduced, 8, 2, 1, 0, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>, Immediate<1, f64>, Input<2, Matrix<bf16, 1, 1>, kAligned, 8>, Immediate<3, f64>>, List<Output<0, Matrix<bf16, 1, 1>, kAligned>>>
 masked_softmax.causal
   row: Row<Program, kReduced, 8, 4, 1, 0, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>, Immediate<1, f64>, Input<2, Matrix<bool, 1, 2>, kResident, 8>>, List<Output<0, Matrix<bf16, 1, 1>, kAligned>>>
 swiglu.prefill

@@ -139,7 +139,7 @@ def test_a_division_by_a_rows_value_has_the_bits_of_any_other(device):
     program = "singe-program 2 float32\n%0 = tensor float32\n%1 = tensor float32\n"
     program += "%2 = amax %1 -1\n%3 = div %0 %2\noutput %3\n"
     special = torch.tensor([0, -0.0, torch.inf, torch.nan, 1e-45, 1e-30, 3e38, 2 - 2**-23])
-    x, divisors = torch.randn(400, 64), torch.randn(400, 1)
+    x, divisors = torch.randn(400, 64), torch.randn(400, 1) + 1
     x[100:200] *= 2.0 ** torch.randint(-70, 70, (100, 1))
     divisors[150:250] *= 2.0 ** torch.randint(-70, 70, (100, 1))
     x[300:364, 0], divisors[300:364, 0] = torch.cartesian_prod(special, special).T
