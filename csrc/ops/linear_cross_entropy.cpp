@@ -83,12 +83,20 @@ int64_t most_tokens_in_chunk(const Head& head) {
   return head.chunk.value_or(head.wanted[kWeight] ? 4096 : 2048);
 }
 
-// A float32 sum of the weight's gradient takes as much memory as chunks save of a small batch. Two
-// terms may be added in bfloat16, since that rounds only once more. float16 lacks the range.
-bool sums_in_bfloat16(const Head& head) {
-  return head.weight.scalar_type() == at::kBFloat16 &&
-         SINGE_KNOWN((head.weight.sym_numel() * 4).sym_gt(kSmallBytes)) &&
-         SINGE_KNOWN(head.target.sym_numel().sym_le(2 * most_tokens_in_chunk(head)));
+// Whether a float32 sum of the weight's gradient takes memory that matters.
+bool has_large_gradient(const Head& head) {
+  return head.wanted[kWeight] &&
+         (head.chunk || SINGE_KNOWN((head.weight.sym_numel() * 4).sym_gt(kSmallBytes)));
+}
+
+// That sum would be larger than all the logits of a small batch. There the first of two chunks
+// waits in the memory of a bfloat16 gradient, which is then rounded once. Adding to it would round
+// too often, and float16 lacks the range.
+bool has_bfloat16_gradient(const Head& head) {
+  const SymInt tokens = head.target.sym_numel();
+  return head.weight.scalar_type() == at::kBFloat16 && has_large_gradient(head) &&
+         SINGE_KNOWN(tokens.sym_le(2 * most_tokens_in_chunk(head))) &&
+         SINGE_KNOWN(tokens.sym_le(head.weight.sym_size(1) * 2));
 }
 
 int64_t tokens_in_chunk(const Head& head) {
@@ -99,7 +107,9 @@ int64_t tokens_in_chunk(const Head& head) {
   const int64_t small = kSmallBytes / (head.weight.size(0) * head.weight.element_size());
   if (tokens <= small) return std::max<int64_t>(tokens, 1);
   const int64_t most = std::max(most_tokens_in_chunk(head), small);
-  const int64_t chunks = std::max<int64_t>(ceil_div(tokens, most), 2);
+  // Smaller chunks make room for a float32 sum.
+  const int64_t fewest = has_large_gradient(head) && !has_bfloat16_gradient(head) ? 3 : 2;
+  const int64_t chunks = std::max(ceil_div(tokens, most), fewest);
   return std::min(ceil_div(tokens, chunks * kTile) * kTile, tokens);
 }
 
@@ -117,6 +127,41 @@ void multiply(Tensor out, const Tensor& a, const Tensor& b, bool adds) {
     at::addmm_out(out, out, a, b, dtype, /*beta=*/adds ? 1 : 0);
   } else {
     out.addmm_(a.to(dtype), b.to(dtype), /*beta=*/adds ? 1 : 0);
+  }
+}
+
+// As many classes as a matmul takes whose result is only passing through.
+int64_t classes_in_slice(const Head& head) { return head.chunk.value_or(4096); }
+
+// torch has cuBLAS add a bias before it rounds only if the result is contiguous. Added afterwards,
+// a bias is rounded the same way for most tokens, and that error does not average out.
+void project(const Head& head, const Tensor& x, Tensor logits) {
+  if (!head.bias.defined()) {
+    at::mm_out(logits, x, head.weight.t());
+  } else if (logits.is_contiguous()) {
+    at::addmm_out(logits, head.bias, x, head.weight.t());
+  } else {
+    for (int64_t start = 0, step = classes_in_slice(head); start < logits.size(1); start += step) {
+      const auto slice = [&](const Tensor& t, int dim) {
+        return t.slice(dim, start, start + step);
+      };
+      slice(logits, 1).copy_(at::addmm(slice(head.bias, 0), x, slice(head.weight, 0).t()));
+    }
+  }
+}
+
+// The weight's gradient from those of two chunks' logits. It overwrites the `first`, which lies
+// transposed at the start of its rows.
+void sum_two_chunks(const Head& head, const Tensor& gradient, const Tensor& first,
+                    const Tensor& second, const Tensor& input) {
+  const int64_t classes = gradient.size(0), step = std::min(classes_in_slice(head), classes);
+  const Tensor buffer = gradient.new_empty({step, gradient.size(1)}, at::kFloat);
+  for (int64_t start = 0; start < classes; start += step) {
+    const int64_t count = std::min(step, classes - start);
+    const Tensor sum = buffer.narrow(0, 0, count);
+    multiply(sum, first.narrow(1, start, count).t(), input.slice(0, 0, first.size(0)), false);
+    multiply(sum, second.narrow(1, start, count).t(), input.slice(0, first.size(0)), true);
+    gradient.narrow(0, start, count).copy_(sum);
   }
 }
 
@@ -164,14 +209,18 @@ void compute(const Head& head, const Tensor& loss, const Tensor& factor, const T
     upstream = assumed_upstream(head, divisor, factor);
   }
 
-  const int64_t chunk = tokens_in_chunk(head);
+  int64_t chunk = tokens_in_chunk(head);
+  Tensor waiting;  // the gradient of the first chunk's logits
+  if (chunk < tokens && has_bfloat16_gradient(head)) {
+    chunk = std::min(chunk, hidden);
+    waiting = gradients[kWeight].narrow(1, 0, chunk).t();
+  }
   const Tensor buffer = allocate_logits(head, chunk);
   for (int64_t start = 0; start < std::max<int64_t>(tokens, 1); start += chunk) {
     const int64_t count = std::min(chunk, tokens - start);
     const Tensor x = input.narrow(0, start, count);
-    Tensor logits = buffer.narrow(0, 0, count);
-    head.bias.defined() ? at::addmm_out(logits, head.bias, x, head.weight.t())
-                        : at::mm_out(logits, x, head.weight.t());
+    const Tensor logits = buffer.narrow(0, 0, count);
+    project(head, x, logits);
     entropy.measure(logits, start);
     if (!differentiates) continue;
 
@@ -183,7 +232,14 @@ void compute(const Head& head, const Tensor& loss, const Tensor& factor, const T
       const Tensor out = gradients[kInput].view({tokens, hidden}).narrow(0, start, count);
       multiply(out, logits, head.weight, false);
     }
-    if (head.wanted[kWeight]) multiply(gradients[kWeight], logits.t(), x, start > 0);
+    if (!waiting.defined()) {
+      if (head.wanted[kWeight]) multiply(gradients[kWeight], logits.t(), x, start > 0);
+    } else if (start == 0) {
+      const auto copy = [](Builder& builder, Input x) { builder.output(x); };
+      evaluate(formula({logits}, copy), {waiting});  // torch transposes several times slower
+    } else {
+      sum_two_chunks(head, gradients[kWeight], waiting, logits, input);
+    }
     if (head.wanted[kBias]) {
       const Tensor sum = sum_over(logits, 0b10, false, loss.scalar_type());
       start > 0 ? gradients[kBias].add_(sum) : gradients[kBias].copy_(sum);
@@ -205,7 +261,7 @@ void run_head(Call& call) {
   Tensors gradients(kParameters);
   for (int which = 0; which < kParameters; ++which) {
     if (!head.wanted[which]) continue;
-    const bool is_narrow = which == kWeight && sums_in_bfloat16(head);
+    const bool is_narrow = which == kWeight && has_bfloat16_gradient(head);
     gradients[which] = result(head.parameter(which).sym_sizes(), is_narrow ? at::kBFloat16 : dtype);
   }
   const auto fill = [&](auto&...) { compute(head, loss, factor, gradients); };

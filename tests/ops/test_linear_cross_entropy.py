@@ -75,7 +75,8 @@ def test_the_error_does_not_grow_with_the_number_of_chunks(device, reduction):
 @on("cuda")
 @pytest.mark.parametrize("upstream", [1.0, 0.37])
 @pytest.mark.parametrize(
-    ("tokens", "classes"), [(300, 35_001), (5000, 35_001), (8192, 34_000), (12_500, 34_000)]
+    ("tokens", "classes"),
+    [(300, 35_001), (4000, 35_001), (5000, 35_001), (8192, 34_000), (12_500, 34_000)],
 )
 def test_large_heads_in_one_two_and_more_chunks(device, tokens, classes, upstream):
     functions = both(linear_cross_entropy, targets((tokens,), classes, device))
@@ -83,16 +84,25 @@ def test_large_heads_in_one_two_and_more_chunks(device, tokens, classes, upstrea
     assert_as_accurate(*functions, tensors, torch.tensor(upstream, device=device))
 
 
+@pytest.mark.parametrize(("chunk", "reduction"), [(64, "mean"), (80, "sum"), (56, "none")])
+def test_a_chunk_that_waits_in_the_weights_gradient(backend, device, chunk, reduction):
+    target = targets((110,), 203, device)
+    upstream = torch.full(target.shape if reduction == "none" else (), 0.37, device=device)
+    functions = both(in_chunks_of(chunk), target, reduction=reduction)
+    assert_as_accurate(*functions, head((110,), 64, 203, torch.bfloat16, device), upstream)
+
+
 @pytest.mark.parametrize(
-    ("dtype", "tokens", "summed_in"),
+    ("dtype", "tokens", "hidden", "summed_in"),
     [
-        (torch.bfloat16, 8192, torch.bfloat16),
-        (torch.bfloat16, 8193, torch.float32),
-        (torch.float16, 8192, torch.float32),
+        (torch.bfloat16, 8192, 4096, torch.bfloat16),
+        (torch.bfloat16, 8192, 2048, torch.float32),
+        (torch.bfloat16, 8193, 8192, torch.float32),
+        (torch.float16, 8192, 4096, torch.float32),
     ],
 )
-def test_only_two_chunks_are_summed_in_bfloat16(dtype, tokens, summed_in):
-    x, weight, _ = head((tokens,), 2048, 128_256, dtype, "meta")
+def test_the_weights_gradient_is_narrow_if_a_chunk_fits_in_it(dtype, tokens, hidden, summed_in):
+    x, weight, _ = head((tokens,), hidden, 128_256, dtype, "meta")
     private = {"chunk": None, "upstream": None, "wanted": [False, True, False]}
     results = torch.ops.singe._linear_cross_entropy(x, weight, x[:, 0].long(), **private)
     assert results[-1].dtype == summed_in
