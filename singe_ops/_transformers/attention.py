@@ -17,11 +17,14 @@ from singe_ops._transformers.eager import eager_attention
 from singe_ops._transformers.fingerprint import module_of
 from singe_ops._transformers.generation.cache import GraphCache
 from singe_ops._transformers.guard import Function
+from singe_ops._transformers.linear import LINEAR_CODE
+from singe_ops._transformers.lora import call_projection
 from singe_ops._transformers.norm import Norm
 from singe_ops._transformers.projection import project
 from singe_ops._transformers.replacement import Kinds, Replacement
 from singe_ops._transformers.rope import Rope, rope_of, turn
 from singe_ops._transformers.sdpa import MAX_DECODE_WIDTH, sdpa_attention
+from singe_ops._transformers.shared_input import project_each
 
 # The keywords that the stock attention functions act on. They ignore all others.
 _STOCK_ONLY_OPTIONS = ("cache", "is_causal", "position_bias", "softcap")
@@ -98,6 +101,7 @@ class Attention(Replacement):
         cls.rope_form = rope_of(modeling)[0]
         cls._eager.check()
         functions.SDPA_FUNCTION.check()
+        LINEAR_CODE.check()
 
     @classmethod
     def called_children(cls) -> list[str]:
@@ -146,7 +150,7 @@ class Attention(Replacement):
                 self, q, k, v, mask, dropout=dropout, scaling=self.scaling, **own, **options
             )
             result = result.reshape(*x.shape[:-1], -1).contiguous()
-        return self._modules["o_proj"](result), weights
+        return call_projection(self._modules["o_proj"], result), weights
 
     def decoded_children(self) -> Kinds:
         return dict.fromkeys(_NORMS, Norm) if self.variant.norms else {}
@@ -222,7 +226,7 @@ class Attention(Replacement):
     def _heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, as `[B, H, S, D]`."""
         children = self._modules
-        q, k, v = self._unpacked([children[name](x) for name in self._projections()])
+        q, k, v = self._unpacked(project_each([children[name] for name in self._projections()], x))
         if self.variant.norms is None:
             return self._heads_first(q), self._heads_first(k), self._heads_first(v)
         q, k = self._normed_heads(children["q_norm"], q), self._normed_heads(children["k_norm"], k)

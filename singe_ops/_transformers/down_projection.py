@@ -13,22 +13,7 @@ from torch import Tensor, nn
 
 from singe_ops._fuse import fuse
 from singe_ops._transformers.autocast import autocast_dtype
-from singe_ops._transformers.linear import is_plain_linear
 from singe_ops._transformers.projection import Gate, gated
-from singe_ops._transformers.transforms import is_transformed
-
-
-def can_recompute(projection: Any, x: Tensor) -> bool:
-    """Whether `gate_and_project` can stand in for a call of `projection`, and gains by that."""
-    if is_transformed() or not torch.is_grad_enabled() or type(x) is not Tensor:
-        return False
-    if not is_plain_linear(projection) or projection.bias is not None:
-        return False
-    # Checkpointing saves nothing anyway, and stops recomputing before a plain last matmul.
-    return (
-        projection.weight.requires_grad
-        and torch._C._autograd._top_saved_tensors_default_hooks(False) is None
-    )
 
 
 def gate_and_project(

@@ -127,6 +127,10 @@ _FINGERPRINTS = {
     "sampling loop": "6339fe7f661c ca63e54f0551 92ffb858d316 675d840bab35",
     "gemma3 step inputs": "a3c62664bfca e188fa17b5d6",
     "phi3 step inputs": "cd62b256020d 3ed9ae72e749 f256d3539231",
+    # Adapters, from peft 0.18 to 0.22
+    "lora": "5135bde7c0b6",
+    "lora's check": "45b013a52978",
+    "lora's cast": "ee11b8f66438",
 }
 ROLES = {each: role for role, known in _FINGERPRINTS.items() for each in known.split()}
 

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import GELUActivation, GELUTanh, SiLUActivation
 
-from singe_ops._transformers.down_projection import can_recompute, gate_and_project
+from singe_ops._transformers.down_projection import gate_and_project
 from singe_ops._transformers.guard import Function, Guard
 from singe_ops._transformers.known_code import UnrecognisedError
-from singe_ops._transformers.linear import LINEAR_CODE
+from singe_ops._transformers.linear import LINEAR_CODE, is_plainly_trained
+from singe_ops._transformers.lora import call_projection
 from singe_ops._transformers.projection import Gate, gated, project
 from singe_ops._transformers.replacement import Replacement, is_unobserved
+from singe_ops._transformers.shared_input import project_each
 
 _SILU = Function(nn.functional, "silu")
 _ACTIVATIONS: dict[type, tuple[Guard, Gate]] = {
@@ -66,10 +68,10 @@ class GatedMLP(Replacement):
         if gate is None or not is_unobserved(activation):
             result = self.stock.forward(self, x)
         else:
-            projected = [children[name](x) for name in variant.inputs]
-            if can_recompute(children[variant.output], projected[0]):
+            projected = project_each([children[name] for name in variant.inputs], x)
+            if is_plainly_trained(children[variant.output], projected[0]):
                 return gate_and_project(gate, projected, children[variant.output], residual)
-            result = children[variant.output](gated(gate, projected))
+            result = call_projection(children[variant.output], gated(gate, projected))
         return result if residual is None else residual + result
 
     def decoding_obstacle(self) -> str | None:

@@ -44,10 +44,19 @@ def test_the_gate_is_computed_again_and_the_last_add_is_the_matmuls(device, acti
     assert len(wide) == 2 * LAYERS  # the gate, and what it multiplies
 
 
+@on("portable", "cuda")
+def test_the_matmuls_add_up_the_gradient_of_a_shared_input(device):
+    _, model = stock_and_patched(device=device)
+    loss = model(**batch(device, padded=False)).logits.sum()
+    with Dispatched() as dispatched:
+        loss.backward()
+    assert dispatched.counts["aten::addmm_"] == 3 * LAYERS  # keys, values and what the gate takes
+
+
 def test_second_and_forward_derivatives_are_the_stock_ones():
     def derivatives(model):
         x = embedded.clone().requires_grad_()
-        weights = [x, model.model.layers[0].mlp.down_proj.weight]
+        weights = [x, *model.model.layers[0].parameters()]
 
         def loss(x):
             return model(inputs_embeds=x, labels=tokens).loss
@@ -64,7 +73,9 @@ def test_second_and_forward_derivatives_are_the_stock_ones():
     assert_close(derivatives(model), derivatives(stock))
 
 
-@pytest.mark.parametrize("name", ["mlp", "mlp.down_proj", "post_attention_layernorm"])
+@pytest.mark.parametrize(
+    "name", ["mlp", "mlp.down_proj", "self_attn.k_proj", "post_attention_layernorm"]
+)
 def test_a_hook_is_called_and_what_it_keeps_is_not_overwritten(name):
     def hook(module, args, result):
         kept.append((args[0], args[0].clone()))
