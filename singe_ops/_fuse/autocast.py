@@ -18,16 +18,22 @@ _SPELLINGS = {
     "arctan2": "atan2",
 }
 
-# The overloads of ATen whose rules the composite functions follow, if not those of their names.
-_COMPOSITE_COUNTERPARTS = {
-    **dict.fromkeys(["softmax", "softmin"], "softmax.int"),
-    "log_softmax": "log_softmax.int",
-    "normalize": "linalg_vector_norm",
-    "arcsin": "asin",
-    "arccos": "acos",
-    "cross_entropy": "cross_entropy_loss",
-    "gumbel_softmax": "softmax.int",
-    "pairwise_distance": "linalg_vector_norm",
+# A composite function follows the rule of its own name in ATen. Where it has none, torch computes
+# it by other ops, and the rule of one of those may decide the dtype.
+_DECIDED_BY = {
+    **dict.fromkeys(["softmax", "softmin", "gumbel_softmax"], ("softmax.int",)),
+    **dict.fromkeys(
+        ["normalize", "pairwise_distance", "triplet_margin_with_distance_loss"],
+        ("linalg_vector_norm",),
+    ),
+    "log_softmax": ("log_softmax.int",),
+    "arcsin": ("asin",),
+    "arccos": ("acos",),
+    "cross_entropy": ("cross_entropy_loss", "nll_loss"),
+    "gaussian_nll_loss": ("log",),
+    "ldexp": ("pow.Tensor_Tensor",),
+    "local_response_norm": ("pow.Tensor_Scalar",),
+    "multilabel_soft_margin_loss": ("sum.dim_IntList",),
 }
 # Autocast narrows the operands of these.
 _NARROWED = ("prelu",)
@@ -35,14 +41,9 @@ _NARROWED = ("prelu",)
 
 def autocast_operands(graph: Graph, name: str, operands: list[Any]) -> list[Any]:
     """The arguments that the function `name` runs on, under the present state of autocast."""
-    counterpart = COUNTERPARTS.get(_SPELLINGS.get(name, name))
-    if name in COMPOSITES:
-        name = name.removeprefix("singe::")
-        counterpart = _COMPOSITE_COUNTERPARTS.get(name, name)
-    for device in KEYS:
-        if not (
-            counterpart and torch.is_autocast_enabled(device) and _has_rule(counterpart, device)
-        ):
+    for device in filter(torch.is_autocast_enabled, KEYS):
+        counterpart = next((x for x in _counterparts(name, operands) if _has_rule(x, device)), None)
+        if counterpart is None:
             continue
         nodes = [x for x in operands if isinstance(x, Node)]
         if name in _NARROWED:
@@ -55,6 +56,16 @@ def autocast_operands(graph: Graph, name: str, operands: list[Any]) -> list[Any]
             casts = {id(x): graph.cast(x, torch.float32) for x in narrow}
             operands = [casts.get(id(x), x) for x in operands]
     return operands
+
+
+def _counterparts(name: str, operands: list[Any]) -> tuple[str, ...]:
+    if name not in COMPOSITES:
+        counterpart = COUNTERPARTS.get(_SPELLINGS.get(name, name))
+        return (counterpart,) if counterpart else ()
+    if name == "ldexp" and not all(x.dtype.is_floating_point for x in operands):
+        return ()  # torch has a kernel for integer exponents
+    name = name.removeprefix("singe::")
+    return _DECIDED_BY.get(name, (name,))
 
 
 def _narrowed(graph: Graph, node: Node, device: str) -> Node:

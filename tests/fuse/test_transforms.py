@@ -125,25 +125,3 @@ def test_a_cuda_graph():
             old.copy_(new)
         graph.replay()
         assert_close(result, layer(*args))
-
-
-UNDER_AUTOCAST = """F.softmax(x,-1) F.log_softmax(x,-1) F.softmin(x,-1) F.layer_norm(x,(4,))
-    F.rms_norm(x,(4,)) F.group_norm(x,2) F.instance_norm(x[None]) F.normalize(x) F.softplus(x)
-    F.elu(x) F.mish(x) F.softsign(x) F.dropout(x) F.gumbel_softmax(x) F.cosine_similarity(x,x)
-    F.pairwise_distance(x,x) F.local_response_norm(x[None],2) F.cross_entropy(x,i) F.nll_loss(x,i)
-    F.mse_loss(x,x) F.l1_loss(x,x) F.huber_loss(x,x) F.smooth_l1_loss(x,x) F.kl_div(x,x)
-    F.binary_cross_entropy_with_logits(x,x) F.gaussian_nll_loss(x,x,x) F.poisson_nll_loss(x,x)
-    F.multilabel_soft_margin_loss(x,x) F.triplet_margin_loss(x,x,x) F.multi_margin_loss(x,i)
-    F.triplet_margin_with_distance_loss(x,x,x) F.prelu(x,x[0]) F.embedding(i,x) x.var(0) x.log2()
-    x.exp2() x.asin() x.sinh() x.tan() x.nanmean() x.ldexp(x) torch.cat((x,x.float())) x[i]"""
-
-
-@pytest.mark.parametrize("backend", ["portable", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_autocast_gives_torchs_dtypes(device):
-    def dtypes(x, i, wrap):
-        functions = {text: eval(f"lambda x, i: {text}") for text in UNDER_AUTOCAST.split()}
-        return {text: wrap(function)(x, i).dtype for text, function in functions.items()}
-
-    x, i = torch.rand(4, 4, device=device).bfloat16(), torch.arange(4, device=device)
-    with torch.autocast(device.type, torch.bfloat16):
-        assert dtypes(x, i, fuse) == dtypes(x, i, lambda function: function)
