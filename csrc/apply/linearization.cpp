@@ -1,5 +1,9 @@
 // The derivative of an application: the derived programs, applied through `singe::fused`.
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include "apply/scatter.h"
 #include "apply/shapes.h"
+#include "backend/backend.h"
 #include "program/derivative.h"
 #include "tensor/dtypes.h"
 
@@ -10,6 +14,38 @@ Tensors call_derived(const Subprogram& derived, const std::vector<IValue>& argum
   c10::SmallVector<const IValue*, 8> operands;
   for (const IValue& argument : arguments) operands.push_back(&argument);
   return call_program(applying(derived, operands));
+}
+
+// Whether kernels may run on these with no op in between: nothing records, traces or wraps them.
+bool are_unobserved(const std::vector<IValue>& arguments, c10::Device device) {
+  if (c10::GradMode::is_enabled() || c10::impl::dispatch_mode_enabled() || !backend_for(device))
+    return false;
+  const c10::DispatchKeySet ordinary = c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                       c10::autocast_dispatch_keyset |
+                                       c10::DispatchKeySet(c10::DispatchKey::Dense);
+  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
+  if (included != c10::default_included_set) return false;
+  return std::ranges::all_of(arguments, [&](const IValue& argument) {
+    if (!argument.isTensor() || !argument.toTensor().defined()) return true;
+    const Tensor& tensor = argument.toTensor();
+    return (tensor.key_set() - ordinary).highestFunctionalityKey() == c10::DispatchKey::Undefined &&
+           tensor.device() == device && !tensor._fw_grad(0).defined();
+  });
+}
+
+// Both factors broadcast to the terms, but may have more leading dims of size 1.
+Tensor weighted_sums(Scatter scatter, DType dtype) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  const c10::OptionalDeviceGuard on_device(scatter.terms.device());
+  const Sizes sizes = gathered_sizes(scatter.sizes, scatter.index.sym_sizes(), scatter.dim);
+  for (Tensor* factor : {&scatter.terms, &scatter.weights}) {
+    while (factor->dim() > std::ssize(sizes)) *factor = factor->select(0, 0);
+  }
+  scatter.terms = scatter.terms.expand_symint(sizes);
+  const Tensor table =
+      allocate(table_shape(scatter), scalar_type_of(dtype), scatter.terms.device());
+  scatter_into(table, scatter);
+  return table;
 }
 
 class Linearization {
@@ -80,7 +116,12 @@ class Linearization {
     for (size_t o = 0; o < program_.outputs.size(); ++o)
       arguments.push_back(unsqueezed(gradients[o], o));
 
-    const auto& [computed, counts, places, gather_places] = pullback(request);
+    if (!program_.gathers.empty()) {
+      const IValue& index = arguments[program_.gathers[0].index];
+      request.takes_weights =
+          index.toTensor().defined() && are_unobserved(arguments, index.toTensor().device());
+    }
+    const auto& [computed, counts, places, gather_places, weight_places] = pullback(request);
     for (const auto& [index, dims] : counts) {
       SymInt count = 1;
       for (DimMask rest = dims; rest; rest &= rest - 1)
@@ -102,11 +143,18 @@ class Linearization {
       if (gather_places[at] < 0) continue;
       const auto& [node, table, index, dim, wraps] = program_.gathers[at];
       const c10::SymIntArrayRef sizes = input_sizes_[table];
-      const Tensor terms =
-          gradient_at(gather_places[at], gathered_sizes(sizes, input_sizes_[index], dim));
-      const Tensor sums =
-          call_op("_gather_backward",
-                  {terms, arguments[index], -1 - std::countr_zero(dim), sizes, wraps})[0];
+      Tensor sums;
+      if (weight_places[at] >= 0) {
+        sums = weighted_sums(
+            {arguments[gather_places[at]].toTensor(), arguments[index].toTensor(),
+             input_sizes_[table], dim, wraps, arguments[weight_places[at]].toTensor()},
+            program_.inputs[table].dtype);
+      } else {
+        const Tensor terms =
+            gradient_at(gather_places[at], gathered_sizes(sizes, input_sizes_[index], dim));
+        sums = call_op("_gather_backward",
+                       {terms, arguments[index], -1 - std::countr_zero(dim), sizes, wraps})[0];
+      }
       Tensor& total = results[tensor_index_[table]];
       total = total.defined() ? total + sums : sums;
     }

@@ -206,6 +206,34 @@ class Backward : Derivation {
     return std::nullopt;
   }
 
+  // The argument that a node of the new program is, as it came or widened. -1 if there is none.
+  int argument_behind(NodeId id) {
+    const Program& draft = builder_.draft();
+    const Node& node = draft.nodes[id];
+    const Node& source = node.op == Op::cast ? draft.nodes[node.args[0]] : node;
+    const bool is_tensor =
+        source.op == Op::input && draft.inputs[source.payload].kind == Kind::tensor;
+    const bool is_widened = is_in(source.dtype, kFloat) && computed(source.dtype) == node.dtype;
+    return is_tensor && is_widened ? int(source.payload) : -1;
+  }
+
+  // Terms need not be stored if they are one argument times another that has a weight for each
+  // index. Gives the places of the two.
+  std::optional<std::pair<int, int>> factors_of(const ProgramGather& gather) {
+    if (!request_.takes_weights || terms_[gather.node].empty()) return std::nullopt;
+    const Node product = builder_.draft().nodes[terms_[gather.node][0].value.node];
+    if (product.op != Op::mul) return std::nullopt;
+    for (const int which : {0, 1}) {
+      const int terms = argument_behind(product.args[which]);
+      const int weights = argument_behind(product.args[1 - which]);
+      const DimMask columns = ~input_dims_[gather.index];
+      if (terms >= 0 && weights >= 0 && (input_dims_[terms] & columns) &&
+          !(input_dims_[weights] & columns))
+        return std::pair(terms, weights);
+    }
+    return std::nullopt;
+  }
+
   Pullback finish() {
     using Input = PullbackRequest::Input;
     const int first_seed = program_.inputs.size() + seeds_.size();
@@ -231,12 +259,20 @@ class Backward : Derivation {
       const Node& node = program_.nodes[id];
       if (node.op == Op::input) store(id, rank_of(node.payload), places[node.payload]);
     }
-    for (int index = 0; const ProgramGather& gather : program_.gathers)
-      store(gather.node, std::max(rank_of(gather.table), rank_of(gather.index)),
-            gather_places[index++]);
+    std::vector<int> weight_places(gather_places.size(), -1);
+    for (size_t at = 0; at < gather_places.size(); ++at) {
+      const ProgramGather& gather = program_.gathers[at];
+      if (const auto factors = factors_of(gather)) {
+        std::tie(gather_places[at], weight_places[at]) = *factors;
+      } else {
+        store(gather.node, std::max(rank_of(gather.table), rank_of(gather.index)),
+              gather_places[at]);
+      }
+    }
     for (int* place : computed) *place += input_dims_.size();
-    if (outputs.empty()) return {std::nullopt, counts_, places, gather_places};
-    return {without_unused_inputs(builder_.finish()), counts_, places, gather_places};
+    if (outputs.empty()) return {std::nullopt, counts_, places, gather_places, weight_places};
+    return {without_unused_inputs(builder_.finish()), counts_, places, gather_places,
+            weight_places};
   }
 
   const PullbackRequest& request_;

@@ -34,6 +34,7 @@ struct PullbackRequest {
   std::vector<Output> outputs;
   // For each output and then each reduction's argument, the first of these with the same shape.
   std::vector<int> shapes;
+  bool takes_weights = false;  // whether the caller can multiply a gather's terms as it adds them
 
   auto operator<=>(const PullbackRequest&) const = default;
 };
@@ -55,6 +56,8 @@ struct Pullback {
   std::vector<int> places;
   // The same for each gather whose gradient is still to be added to that of its table.
   std::vector<int> gather_places;
+  // For each gather, the argument that its terms are still to be multiplied by, or -1.
+  std::vector<int> weight_places;
 };
 
 const Pullback& pullback(const PullbackRequest& request);

@@ -75,4 +75,16 @@ const Program& row_numbering(DType index, DType number, DimMask dims, DimMask di
   });
 }
 
+const Program& weighted_term(DType term, DType weight, DType total) {
+  static auto& memo = *new Memo<std::tuple<DType, DType, DType>, const Program*>;
+  return *memo.get(std::tuple(term, weight, total), [&] {
+    Builder builder;
+    const DType wide = computed(total);
+    const Value a = builder.input({term, Kind::tensor}), b = builder.input({weight, Kind::tensor});
+    const Value product = builder.cast(a, wide) * builder.cast(b, wide);
+    builder.output(builder.cast(builder.cast(product, total), wide));
+    return &builder.finish();
+  });
+}
+
 }  // namespace singe

@@ -20,4 +20,7 @@ const Subprogram& with_gathers_as_inputs(const Program& program);
 // each of `dims`, the last first: once for `dim`, and twice for any other.
 const Program& row_numbering(DType index, DType number, DimMask dims, DimMask dim, bool wraps);
 
+// A term times its weight, rounded to `total` as if it had been stored, and widened again.
+const Program& weighted_term(DType term, DType weight, DType total);
+
 }  // namespace singe

@@ -60,7 +60,9 @@ PATHS = (
     *paths("gather_held_elements", "Row<.*" + SCATTERED, GATHER, elements("row")),
     *paths("segments", r"SegmentSum<.*, 8, 32, true", BACKWARD, sums(301, 24, 97), bfloat16),
     *paths(
-        "segments_padded", r"f64, i32, 1, 32, false", BACKWARD, sums(2500, 3, 700, 0.6), float64
+        "segments_padded", r"f64, i16, 1, 32, false", BACKWARD, sums(2500, 3, 700, 0.6), float64
     ),
-    *paths("segments_few_keys", r"f32, i32, 4, 32, false", BACKWARD, sums(1024, 8, 3), float32),
+    *paths("segments_few_keys", r"f32, i16, 4, 32, false", BACKWARD, sums(1024, 8, 3), float32),
+    *paths("segments_long_table", r"i32, 1, 32, true", BACKWARD, sums(99, 1, 40000), float32),
+    *paths("segments_and_gaps", r"i16, 4, 32, true", BACKWARD, sums(45, 520, 70, 0.3), float32),
 )

@@ -174,6 +174,43 @@ def test_repeated_indices_add_up_in_float32(device):
     assert table.grad.tolist() == [[0] * 8, [1536] * 8, [0] * 8]
 
 
+@on("emulator", "cuda")
+@pytest.mark.parametrize("length", [2**15, 2**15 + 1])
+def test_the_last_row_has_a_key(length, device):
+    index = torch.tensor([length - 1, 0, -1], device=device)
+    sums = torch.ops.singe._gather_backward(torch.ones(3, device=device), index, -1, [length], True)
+    assert (sums[0], sums[-1], sums.sum()) == (1, 2, 3)
+
+
+@on("emulator", "cuda")
+@pytest.mark.parametrize(
+    ("dtype", "weight_dtype", "along", "weight_shape", "width"),
+    [
+        (torch.bfloat16, torch.bfloat16, -2, (23, 3, 1), 1032),
+        (torch.bfloat16, torch.bfloat16, -3, (3, 1), 256),
+        (torch.bfloat16, torch.float32, -2, (1, 23, 3, 1), 5),
+    ],
+)
+def test_the_gradients_of_a_weighted_sum_of_rows(
+    dtype, weight_dtype, along, weight_shape, width, device
+):
+    def integers(shape, dtype):  # which add up exactly
+        return torch.randint(-1, 2, shape, generator=generator).to(device, dtype).requires_grad_()
+
+    generator = torch.Generator().manual_seed(0)
+    table, weight = integers((45, width), dtype), integers(weight_shape, weight_dtype)
+    index = torch.randint(-45, 45, (23, 3, 1), generator=generator).to(device)
+    lines = ["%3 = index %0 %1 -2", "%4 = mul %3 %2", f"%5 = sum %4 {along}", f"output %5 {along}"]
+    (result,) = run([table, index, weight], *lines)
+    expected = (table.double()[index[..., 0]] * weight.double()).sum(along)
+    seed = integers(result.shape, result.dtype).detach()
+    for gradient in (seed, seed.flatten()[:1].fill_(1).expand_as(seed)):
+        wanted = torch.autograd.grad(expected, (table, weight), gradient.double(), True)
+        for create_graph in (False, True):
+            given = torch.autograd.grad(result, (table, weight), gradient, True, create_graph)
+            assert_close(given, wanted, rtol=0, atol=0)
+
+
 @on("portable", "cuda")
 def test_a_complex_table_has_its_gradient(device):
     table = torch.randn(4, 3, dtype=torch.complex128, device=device, requires_grad=True)
@@ -203,3 +240,16 @@ def test_a_weighted_sum_of_rows_is_one_launch_of_whole_packs():
     (launch,) = singe_ops.plan(run, tensors, *lines, arch="sm_90").launches
     assert (launch.family, launch.index_bits) == ("reduce", 32)
     assert "true>, kAligned, 8>" in launch.variant
+
+
+def test_the_terms_of_a_weighted_sum_of_rows_are_never_stored():
+    index = torch.empty(4, 8, 1, dtype=torch.int64, device="meta")
+    table, weight = (torch.empty(x, device="meta").requires_grad_() for x in [(32, 512), (4, 8, 1)])
+    lines = ["%3 = index %0 %1 -2", "%4 = mul %3 %2", "%5 = sum %4 -2", "output %5 -2"]
+    (result,) = run([table, index, weight], *lines)
+    torch.ops._singe.begin_plan(90, 132, 50 << 20)  # `plan` would drop the history
+    try:
+        torch.autograd.grad(result, (table, weight), torch.empty_like(result))
+    finally:
+        launches = torch.ops._singe.end_plan(False)
+    assert [launch["family"] for launch in launches] == ["reduce", "stream", "segment_sum"]
