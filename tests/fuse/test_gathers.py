@@ -97,6 +97,7 @@ def test_cross_entropy_passes_over_the_logits_once():
     x = torch.empty(512, 50_000, dtype=torch.bfloat16, device="meta")
     launches = plan(fuse(loss), x, torch.empty(512, dtype=torch.int64, device="meta")).launches
     assert [launch.blocks >= 128 for launch in launches].count(True) == 1
+    assert len(launches) == 4  # the index, the logits, the targets' logits and the mean
 
 
 @pytest.mark.parametrize(

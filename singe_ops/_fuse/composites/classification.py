@@ -24,12 +24,12 @@ def _class_dim(input: Tensor, weight: Tensor | None) -> int:
 
 
 def _classes(input: Tensor, target: Tensor, dim: int) -> Tensor:
-    """The target, with the dim of classes."""
+    """The target, as one int64 for each row of classes."""
     require(target.dtype in (torch.int64, torch.uint8), "a target of int64 or uint8")
     target = target.squeeze(0) if input.ndim == target.ndim == 1 else target
     others = [*input.shape[:dim], *input.shape[dim + 1 :]]
     require(are_equal(target.shape, others), "one target for each row of classes", ValueError)
-    return target.long().unsqueeze(dim)
+    return target.long()
 
 
 def _along(weight: Tensor | None, input: Tensor, dim: int) -> Tensor | None:
@@ -50,13 +50,15 @@ class _Targets:
         self.index = torch.where(self._counts, classes, 0)
         if input.shape[self.dim] <= _MOST_INT32:  # beside int64, a thread would move fewer logits
             self.index = self.index.clamp(-1, _MOST_INT32).int()
+        self.index = self.index.unsqueeze(self.dim)
         self.scores = input.gather(self.dim, self.index)
         self.weight = None if weight is None else weight[self.index]
 
     def losses(self, each: Tensor) -> Losses:
         """Those that are ignored are left out, of the mean's divisor too."""
-        weight = torch.where(self._counts, 1 if self.weight is None else self.weight, 0)
-        return Losses(torch.where(self._counts, each, 0).squeeze(self.dim), weight)
+        weight = 1 if self.weight is None else self.weight.squeeze(self.dim)
+        counted = (torch.where(self._counts, x, 0) for x in (each.squeeze(self.dim), weight))
+        return Losses(*counted)
 
 
 @loss(promoted=1)
@@ -105,7 +107,7 @@ def multi_margin_loss(
     require(p in (1, 2), "p to be 1 or 2", ValueError)
     require(input.ndim <= 2, "an input of at most 2 dims")
     rows = input.reshape(1, -1) if input.ndim < 2 else input
-    index = _classes(rows, target.reshape(-1), _class_dim(rows, weight))
+    index = _classes(rows, target.reshape(-1), _class_dim(rows, weight)).unsqueeze(1)
     gaps = (margin - rows.gather(1, index) + rows).relu()
     terms = (gaps if p == 1 else gaps.square()).masked_fill(positions(rows, 1) == index, 0)
     each = weighted(terms.mean(1), None if weight is None else weight[index[:, 0]])
