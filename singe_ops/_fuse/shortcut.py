@@ -16,7 +16,7 @@ from singe_ops._fuse.host import Step as HostStep
 from singe_ops._fuse.host import shape_of
 from singe_ops._fuse.settings import settings
 from singe_ops._fuse.steps import Step
-from singe_ops._fuse.trace import Call, Trace
+from singe_ops._fuse.trace import Call, Trace, is_differentiated, start_apart
 from singe_ops._ops.overloads import ops
 
 # Takes a call's positional arguments. Returns its result, or MISSED before it has done anything.
@@ -46,6 +46,13 @@ _ONLY_COMPUTES = """\
 {statements}
     return assemble({results})"""
 
+_ONLY_UPDATES = """\
+touched = {touched}
+    if start_apart(touched) and not is_differentiated(touched):
+        outputs = fused_in_place({text}, {destinations}, {tensors}, {numbers})
+        return assemble({results})
+    """
+
 _ANY_TRACE = """\
 slots = [*{slots}]
     if trace.updated and trace.aliases(slots):
@@ -72,6 +79,9 @@ def write_shortcut(trace: Trace, signature: tuple[Any, ...], assumed: Hashable) 
         )
     else:
         ending = _ANY_TRACE.format(slots=_slots(range(leaf_count + len(trace.host.constants))))
+        has_steps = trace.before or trace.after or trace.to_destinations
+        if trace.call and not (has_steps or trace.is_buffered) and trace.grad_mode is None:
+            ending = writer.update(trace, trace.call) + ending
 
     first, shapes, sized, last = _by_use_of_shapes(trace.host.steps, leaf_count)
     parameters, results = (_slots(step.target for step in steps) for steps in (shapes, sized))
@@ -118,6 +128,9 @@ class _Writer:
             "settings": settings,
             "remembered": functools.lru_cache(_REMEMBERED_SHAPES),
             "fused": ops.fused.default._op,  # without the frame of OpOverload.__call__
+            "fused_in_place": ops.fused_.default._op,
+            "start_apart": start_apart,
+            "is_differentiated": is_differentiated,
         }
 
     def name(self, value: object) -> str:
@@ -162,6 +175,16 @@ class _Writer:
         if step.function is shape_of:
             return f"{target} = {first}.shape"
         return f"{target} = {self.name(step.function)}({first}, {second})"
+
+    def update(self, trace: Trace, call: Call) -> str:
+        return _ONLY_UPDATES.format(
+            touched=_slots(trace.touched),
+            text=self.name(call.text),
+            destinations=_slots(trace.destinations),
+            tensors=_slots(call.tensors),
+            numbers=_slots(call.numbers),
+            results=_slots(trace.results),
+        )
 
     def statement(self, step: Step | Call) -> str:
         if isinstance(step, Step):

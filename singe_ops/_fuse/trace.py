@@ -82,9 +82,7 @@ class Trace:
                 step.run(slots)
             if call:
                 slots += _fused(call.text, call.get_tensors(slots), call.get_numbers(slots))
-        elif forward_ad._current_level >= 0 or (
-            torch.is_grad_enabled() and _any_requires_grad(*self._get_touched(slots))
-        ):
+        elif is_differentiated(self._get_touched(slots)):
             slots += self._update_from_copies(call, slots, self._as_they_were(slots))
         elif self.is_buffered:
             slots += self._update_from_copies(call, slots, slots)
@@ -137,22 +135,33 @@ class Trace:
 
     def aliases(self, slots: list[Any]) -> Aliases:
         """The tensors that an update changes under another name."""
-        tensors = self._get_touched(slots)
-        # The op itself refuses an overlap among plain tensors that start apart, if it sees them.
-        if PLAIN_TYPES.issuperset(map(type, tensors)):
-            try:
-                is_seen = not (self._has_steps or self.is_buffered)
-                addresses = set(map(_address_of if is_seen else _storage_address_of, tensors))
-            except RuntimeError:  # the wrappers of torch.func have none
-                return self._find_aliases(slots)
-            if len(addresses) == len(tensors):
-                return ()
-        return self._find_aliases(slots)
+        is_seen = not (self._has_steps or self.is_buffered)
+        address_of = _address_of if is_seen else _storage_address_of
+        return (
+            () if start_apart(self._get_touched(slots), address_of) else self._find_aliases(slots)
+        )
 
     def _find_aliases(self, slots: list[Any]) -> Aliases:
         if len(self.touched) == 1:
             return ()
         return find_aliases({slot: slots[slot] for slot in self.touched}, self.updated)
+
+
+def is_differentiated(tensors: Sequence[Tensor]) -> bool:
+    return forward_ad._current_level >= 0 or (
+        torch.is_grad_enabled() and _any_requires_grad(*tensors)
+    )
+
+
+def start_apart(
+    tensors: Sequence[Tensor], address_of: Callable[[Tensor], int] = _address_of
+) -> bool:
+    """The op itself refuses any overlap among such tensors, if it sees them."""
+    try:
+        is_plain = PLAIN_TYPES.issuperset(map(type, tensors))
+        return is_plain and len(set(map(address_of, tensors))) == len(tensors)
+    except RuntimeError:  # the wrappers of torch.func have no address
+        return False
 
 
 def _storage_address_of(tensor: Tensor) -> int:
