@@ -33,9 +33,10 @@ void widen_copy(Problem& problem) {
 }
 
 Launch plan_map(Problem& problem, const Target& target) {
-  if (problem.program->only_copies() && problem.operands[0].layout != Layout::kPadGradient) {
-    widen_copy(problem);
-  }
+  // The elements of these are computed, so they have no bytes to move.
+  const Layout source = problem.operands[0].layout;
+  const bool is_computed = source == Layout::kPadGradient || source == Layout::kIota;
+  if (problem.program->only_copies() && !is_computed) widen_copy(problem);
   if (wants_tiles(problem)) {
     if (std::optional<Launch> launch = plan_tiles(problem, target)) return std::move(*launch);
   }

@@ -112,3 +112,14 @@ def test_cross_entropy_passes_over_the_logits_once():
 def test_cross_entropy_at_the_edges(logits, target):
     args = torch.tensor(logits, requires_grad=True), torch.tensor(target)
     assert_close(outcome(fuse(loss), *args), outcome(loss, *args), equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(1,), (7,), (32,), (16, 1), (3, 16), (16, 16)])
+@pytest.mark.parametrize("dim", [0, -1])
+def test_positions_are_returned_as_they_are(shape, dim, device):
+    def positions(x):
+        along = torch.arange(x.shape[dim], device=x.device)
+        spread = along.view(-1, *[1] * (x.ndim - 1)) if dim == 0 else along
+        return along, spread.expand(x.shape).contiguous()
+
+    assert_like_unfused(positions, torch.randn(shape, device=device))
