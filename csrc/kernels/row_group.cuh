@@ -27,8 +27,11 @@ struct RowGroup {
   bool holds[kUnroll];   // whether it lies inside the row
 
   static SINGE_FN void prepare_cluster() {
-    if (thread_index() < Program::kReductions)
-      expect_bytes(barrier_of(thread_index()), kCellsPerRow * Program::kCellBytes);
+    // One thread sets them all up. The hardware would take a warp's lanes in turn anyway.
+#pragma unroll
+    for (u32 index = 0; index < Program::kReductions; ++index) {
+      if (thread_index() == 0) expect_bytes(barrier_of(index), kCellsPerRow * Program::kCellBytes);
+    }
     sync_cluster();
   }
 

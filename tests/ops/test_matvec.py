@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import singe_ops
-from singe_ops._ops.matvec import Norm, project, project_by_experts, rope_append
+from singe_ops._ops.matvec import MOST_VECTORS, Norm, project, project_by_experts, rope_append
 from tests.support.backends import backend_param, on
 from tests.support.guard import assert_guard_intact, guarded
 
@@ -41,9 +41,14 @@ def assert_near(actual, expected, dtype):
     assert_close(actual.double(), expected, rtol=tolerance, atol=tolerance * 2)
 
 
+SANITIZED_SEEDS = 16
+
+
 def seeds(**counts):
     cases = [
-        backend_param(name, seed, id=str(seed), marks=[pytest.mark.sanitize] * (seed < 16))
+        backend_param(
+            name, seed, id=str(seed), marks=[pytest.mark.sanitize] * (seed < SANITIZED_SEEDS)
+        )
         for name, count in counts.items()
         for seed in range(count)
     ]
@@ -57,6 +62,8 @@ def test_random_projections(seed, backend, device):
         (9000, 9000) if backend == "cuda" else (40, 700 if dtype.itemsize == 4 else 2500)
     )
     batch = draw.choice([1, 1, 1, 2, 2, 3, 8, 11, 16, 17])
+    if seed < SANITIZED_SEEDS:  # More vectors go to cuBLAS, in whose call racecheck aborts.
+        batch = min(batch, MOST_VECTORS)
     columns = draw.choice([8, 8, 8, 1]) * draw.randint(1, most_columns // 8)
     gate = draw.choice([None, None, *ACTIVATIONS])
     counts = [draw.randint(1, most_rows) for _ in range(draw.randint(1, 3))]
