@@ -78,7 +78,7 @@ int most_cluster_blocks(const Program& program, const Target& target) {
 }
 
 // Whether every operand walks a row as one dim. If not, as in a group norm, a cluster spends so
-// long on addresses that it took 1.5 to 2.4 times as long as a pass for each reduction on an H200.
+// long on addresses that it took 1.5 times as long as a pass for each reduction on an H200.
 bool is_flat(const Problem& problem) {
   return std::ranges::all_of(problem.operands, [&](const Operand& operand) {
     const Dims& strides = operand.view.strides;
@@ -107,9 +107,9 @@ int rows_side_by_side(const Problem& problem, const Operand& transposed, bool wr
   return rows;
 }
 
-// On an H200, two packs a thread were 2% faster than four for rms_norm, and one was slower. Four
-// were 6 to 24% faster with a second reduction or a narrower output, which leave less time for
-// arithmetic. Packs that are not whole need the registers for their addresses.
+// On an H200, two packs a thread were 2% faster than four for rms_norm. Four were 6 to 24% faster
+// with a second reduction or a narrower output, which leave less time for arithmetic. One was 3 to
+// 6% slower on an H100. Packs that are not whole need the registers for their addresses.
 int packs_of_thread(const Problem& problem, int width, int widest) {
   const bool is_light = problem.program->reductions.size() == 1 &&
                         width * size_of(problem.outputs()[0].dtype) >= kPackBytes;
