@@ -47,18 +47,23 @@ def is_differentiable(case: Case) -> bool:
     return all(output.is_floating_point() for output in case.outputs)
 
 
-def run_forward(case: Case, function: Function, args: Args, seed: int = 0) -> BackwardPass:
-    """The incoming gradients' values depend on the seed alone."""
+def record_forward(case: Case, function: Function, args: Args) -> tuple[list[Tensor], list[Tensor]]:
+    """The outputs, and the leaves that take gradients."""
     count = _TRAINED_ARGUMENTS.get(case.op, len(args))
     trained = map_tensors(lambda x: x.detach().requires_grad_(x.is_floating_point()), args[:count])
     outputs = tensors_in(function(*trained, *args[count:]))
+    return outputs, [tensor for tensor in tensors_in(trained) if tensor.requires_grad]
+
+
+def run_forward(case: Case, function: Function, args: Args, seed: int = 0) -> BackwardPass:
+    """The incoming gradients' values depend on the seed alone."""
+    outputs, leaves = record_forward(case, function, args)
     torch.manual_seed(seed)
     # Each has its output's layout, since a compiled backward pass would first copy any other.
     incoming = [
         torch.empty_like(output).copy_(torch.randn(output.shape, device=output.device))
         for output in outputs
     ]
-    leaves = [tensor for tensor in tensors_in(trained) if tensor.requires_grad]
     return BackwardPass(outputs, leaves, incoming)
 
 

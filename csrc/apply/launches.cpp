@@ -210,8 +210,10 @@ void launch(Backend& backend, const Application& application, const Shapes& shap
   if (launch_at_once(backend, application, shapes, results)) return;
   const std::vector<std::vector<int>> groups = split_outputs(*application.program, shapes);
   const std::optional<int> shared = shared_reduction(*application.program, groups);
-  if (groups.size() > 1 && !shared) return launch_in_turn(backend, application, groups, results);
-  launch_hoisted(backend, application, shapes, shared.value_or(0), results);
+  compiling_together([&] {
+    if (groups.size() > 1 && !shared) return launch_in_turn(backend, application, groups, results);
+    launch_hoisted(backend, application, shapes, shared.value_or(0), results);
+  });
 }
 
 }  // namespace singe

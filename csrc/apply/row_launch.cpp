@@ -169,7 +169,11 @@ bool launch_by_rows(Backend& backend, const Application& application, const Shap
   }
   const bool is_optional = !sums.empty() || !std::ranges::count(reused, true);
   if (is_optional && (row != 1 || !saves_a_pass(application, sizes, results))) return false;
-  if (!sums.empty()) return launch_with_sums(backend, application, sums, box, results);
+  if (!sums.empty()) {
+    bool done = false;
+    compiling_together([&] { done = launch_with_sums(backend, application, sums, box, results); });
+    return done;
+  }
 
   Problem problem = describe(application, sizes, results);
   lead_with_row(problem, row);

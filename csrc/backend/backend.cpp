@@ -1,5 +1,7 @@
 #include "backend/backend.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <bit>
 #include <random>
 
@@ -51,12 +53,20 @@ class PlanCache {
   size_t bytes_ = 0, hand_ = 0;
 };
 
+// A call that solves several problems.
+struct Sequence {
+  c10::function_ref<void()> call;
+  bool is_rehearsed = false;
+};
+
 // Kept from call to call, so that a call allocates nothing.
 struct Scratch {
   PlanCache plans;
   Bindings bindings;
   std::string parameters;
   std::mt19937_64 tags{std::random_device{}()};
+  Sequence* sequence = nullptr;              // that is under way
+  std::vector<Launch>* rehearsed = nullptr;  // if set, it takes the launches, and none runs
 };
 
 // Allocators serve the current device. torch's own guard puts the earlier one back even if it is
@@ -88,6 +98,28 @@ thread_local Backend* meta_backend = nullptr;
 thread_local bool tracing = false;
 std::atomic<Backend*> cpu_backend = nullptr;
 
+// Lists the launches of a call that is already under way, whose plan and bindings are set aside.
+void rehearse(c10::function_ref<void()> call, std::vector<Launch>& launches) {
+  Scratch interrupted = std::exchange(scratch, {});
+  const auto resume = c10::make_scope_exit([&] { scratch = std::move(interrupted); });
+  scratch.rehearsed = &launches;
+  try {
+    call();
+  } catch (const std::exception&) {
+    // It may lack memory for a second set of temporaries. Other errors come again in the real call.
+  }
+}
+
+void compile_side_by_side(Backend& backend, std::span<Step> steps, c10::Device device) {
+  const auto would_compile = [&](Step& step) { return backend.would_compile(step, device); };
+  if (std::ranges::none_of(steps, would_compile)) return;
+  std::vector<Launch> launches;
+  for (const Step& step : steps) launches.push_back(step.launch);
+  Sequence* sequence = scratch.sequence;
+  if (sequence && !std::exchange(sequence->is_rehearsed, true)) rehearse(sequence->call, launches);
+  backend.compile(launches, device);
+}
+
 }  // namespace
 
 Bindings& Backend::start(const void* planner, const Target& target) {
@@ -98,8 +130,14 @@ Bindings& Backend::start(const void* planner, const Target& target) {
 
 void Backend::run_plan(c10::function_ref<void(std::vector<Launch>&)> make_plan,
                        c10::Device device) {
-  auto& [plans, bindings, parameters, tags] = scratch;
-  for (Step& step : plans.find(bindings.key(), make_plan)) {
+  auto& [plans, bindings, parameters, tags, sequence, rehearsed] = scratch;
+  const std::span<Step> steps = plans.find(bindings.key(), make_plan);
+  if (rehearsed) {
+    for (const Step& step : steps) rehearsed->push_back(step.launch);
+    return;
+  }
+  if (sequence || steps.size() > 1) compile_side_by_side(*this, steps, device);
+  for (Step& step : steps) {
     c10::DataPtr workspace;
     if (step.launch.workspace_bytes > 0 && !device.is_meta()) {
       const DeviceScope scope(device);
@@ -111,6 +149,15 @@ void Backend::run_plan(c10::function_ref<void(std::vector<Launch>&)> make_plan,
     bindings.bind(step.launch, parameters);
     run(step, {device, parameters.data(), bindings});
   }
+}
+
+void compiling_together(c10::function_ref<void()> call) {
+  Sequence*& current = scratch.sequence;
+  if (current) return call();
+  Sequence sequence = {call};
+  current = &sequence;
+  const auto leave = c10::make_scope_exit([&] { current = nullptr; });
+  call();
 }
 
 void set_meta_backend(Backend* backend) { meta_backend = backend; }

@@ -30,6 +30,10 @@ class Backend {
   virtual Target target(c10::Device device) const = 0;
   virtual void run(Step& step, const Request& request) = 0;
 
+  // Whether running `step` would first wait for a compiler, and a way to wait once for many.
+  virtual bool would_compile(Step&, c10::Device) { return false; }
+  virtual void compile(std::span<const Launch>, c10::Device) {}
+
   // Plans a call, or finds its plan, and runs that. `lift` and `plan` are as in plan/planner.h.
   template <class Description>
   void solve(Description description, c10::Device device) {
@@ -44,6 +48,11 @@ class Backend {
   static Bindings& start(const void* planner, const Target& target);
   void run_plan(c10::function_ref<void(std::vector<Launch>&)> make_plan, c10::Device device);
 };
+
+// Runs `call`, which solves several problems. If one of them lacks its kernel, `call` is run once
+// more with no launches, to find the other kernels and compile them side by side. So it must do
+// nothing but allocate and solve.
+void compiling_together(c10::function_ref<void()> call);
 
 // Null where ops run as their decomposition into ATen ops, and for meta tensors.
 Backend* backend_for(c10::Device device);

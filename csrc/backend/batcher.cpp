@@ -29,7 +29,15 @@ void Batcher::run(Step& step, const Request& request) {
 }
 
 void Batcher::flush() {
-  for (Batch& batch : std::exchange(batches_, {})) batch.launch();
+  std::vector<Batch> batches = std::exchange(batches_, {});
+  std::vector<Launch> lacking;
+  for (Batch& batch : batches) {
+    const c10::Device device = batches[0].device;
+    if (batch.device == device && backend_for(device)->would_compile(batch.step, device))
+      lacking.push_back(batch.step.launch);
+  }
+  if (lacking.size() > 1) backend_for(batches[0].device)->compile(lacking, batches[0].device);
+  for (Batch& batch : batches) batch.launch();
 }
 
 }  // namespace singe

@@ -9,7 +9,7 @@ Kernel& kernel_of(Step& step, int architecture) {
   if (step.kernel) return *step.kernel;
   const Launch& launch = step.launch;
   std::string identity =
-      c10::str(architecture, " ", launch.threads, " ", launch.cluster_blocks, " ",
+      c10::str(architecture, " ", launch.compiled_threads(), " ", launch.cluster_blocks, " ",
                launch.resident_blocks, " ", launch.wide_index, launch.variant);
   for (const Launch::Part& part : launch.parts) identity += c10::str(" ", part.program);
   step.kernel = &Kernel::find(identity);
@@ -19,7 +19,17 @@ Kernel& kernel_of(Step& step, int architecture) {
 class CudaBackend final : public Backend {
   Target target(c10::Device device) const override {
     const Gpu& gpu = gpu_at(device.index());
-    return {gpu.architecture, gpu.multiprocessors, gpu.l2_bytes};
+    return {gpu.architecture, gpu.multiprocessors, gpu.l2_bytes, gpu.threads_per_multiprocessor};
+  }
+
+  bool would_compile(Step& step, c10::Device device) override {
+    return !(step.kernel ? *step.kernel : kernel_of(step, target(device).architecture)).is_loaded();
+  }
+
+  void compile(std::span<const Launch> launches, c10::Device device) override {
+    std::set<std::string> sources;
+    for (const Launch& launch : launches) sources.insert(kernel_source(launch));
+    compile_ahead(sources, target(device).architecture);
   }
 
   void run(Step& step, const Request& request) override {

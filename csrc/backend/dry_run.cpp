@@ -52,22 +52,26 @@ IValue describe(const Launch& launch) {
 }
 
 void begin_plan(const c10::OperatorHandle&, torch::jit::Stack* stack) {
-  const Arguments numbers = torch::jit::last(*stack, 3);
-  TORCH_CHECK_VALUE(numbers[1].toInt() > 0, "a GPU has at least one multiprocessor");
-  recorder.gpu = {int(numbers[0].toInt()), int(numbers[1].toInt()), numbers[2].toInt()};
+  const Arguments numbers = torch::jit::last(*stack, 4);
+  TORCH_CHECK_VALUE(numbers[1].toInt() > 0 && numbers[3].toInt() > 0,
+                    "a GPU has at least one multiprocessor and one thread");
+  recorder.gpu = {int(numbers[0].toInt()), int(numbers[1].toInt()), numbers[2].toInt(),
+                  int(numbers[3].toInt())};
   recorder.launches.clear();
   set_meta_backend(&recorder);
-  torch::jit::drop(*stack, 3);
+  torch::jit::drop(*stack, 4);
 }
 
 void end_plan(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   set_meta_backend(nullptr);
   const bool compiles = torch::jit::pop(*stack).toBool();
   c10::impl::GenericList launches(c10::AnyType::get());
+  std::set<std::string> sources;
   for (const Launch& launch : std::exchange(recorder.launches, {})) {
-    if (compiles) compile_ahead(kernel_source(launch), recorder.gpu.architecture);
+    if (compiles) sources.insert(kernel_source(launch));
     launches.push_back(describe(launch));
   }
+  compile_ahead(sources, recorder.gpu.architecture);
   stack->emplace_back(std::move(launches));
 }
 
@@ -88,8 +92,9 @@ void define_private(torch::Library& library, const char* schema) {
 }  // namespace
 
 TORCH_LIBRARY(_singe, library) {
-  define_private<begin_plan>(
-      library, "begin_plan(int architecture, int multiprocessors, int l2_bytes) -> ()");
+  define_private<begin_plan>(library,
+                             "begin_plan(int architecture, int multiprocessors, int l2_bytes, "
+                             "int threads_per_multiprocessor) -> ()");
   define_private<end_plan>(library, "end_plan(bool compile) -> Dict(str, Any)[]");
   define_private<trace_decompositions>(library, "trace_decompositions(bool traced) -> ()");
   define_private<count_kernels>(library, "kernel_counts() -> (int, int)");

@@ -7,10 +7,10 @@ namespace {
 
 struct EmulatedLaunch {
   const char* source;
-  const void* parameters;
-  int64_t blocks, shared_bytes;
-  const uintptr_t* bounds;  // a begin and an end for each range that the kernel may touch
-  int64_t ranges;
+  const void* parameters = nullptr;
+  int64_t blocks = 0, shared_bytes = 0;  // with no blocks, the kernel is only compiled
+  const uintptr_t* bounds = nullptr;  // a begin and an end for each range that the kernel may touch
+  int64_t ranges = 0, threads = 1;
 };
 
 // Returns false if the kernel failed, and then writes why.
@@ -22,6 +22,13 @@ struct Emulator final : Backend {
 
   Target target(c10::Device) const override { return gpu; }
 
+  // It keeps no account of kernels, so the tests rehearse every call that could need it.
+  bool would_compile(Step&, c10::Device) override { return true; }
+
+  void compile(std::span<const Launch> launches, c10::Device) override {
+    for (const Launch& launch : launches) send(launch, {kernel_source(launch).c_str()});
+  }
+
   void run(Step& step, const Request& request) override {
     const Launch& launch = step.launch;
     const std::vector<uint64_t>& values = request.bindings.values;
@@ -30,9 +37,11 @@ struct Emulator final : Backend {
     for (const auto& [begin, end] : request.bindings.ranges)
       bounds.insert(bounds.end(), {begin, end});
     const std::string source = kernel_source(launch);
-    const EmulatedLaunch emulated = {source.c_str(), request.parameters,
-                                     launch.blocks,  launch.shared_bytes,
-                                     bounds.data(),  std::ssize(bounds) / 2};
+    send(launch, {source.c_str(), request.parameters, launch.blocks, launch.shared_bytes,
+                  bounds.data(), std::ssize(bounds) / 2, launch.threads});
+  }
+
+  void send(const Launch& launch, const EmulatedLaunch& emulated) const {
     char message[4096];
     SINGE_REQUIRE(emulate(&emulated, message, sizeof message), message, "\nin ", launch.variant);
   }

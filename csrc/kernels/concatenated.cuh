@@ -5,7 +5,8 @@
 
 namespace singe {
 
-// `kSearched` is how many pieces can hold a coordinate, once it is divided by the largest extent.
+// Dividing a coordinate by the largest extent leaves `searched` pieces that can hold it, a power of
+// two up to `kSearched`.
 // With `kDiverges`, pieces are so short that a warp meets many.
 template <class T, int kRank, int kDim, int kCapacity, int kSearched, bool kDiverges>
 struct Concatenated : LayoutOf<T> {
@@ -22,6 +23,7 @@ struct Concatenated : LayoutOf<T> {
   Index stops[kCapacity];  // along kDim; unused ones are past every coordinate
   Divider<Index> extents[kRank];
   Divider<Index> largest_extent;
+  u32 searched;
 
   SINGE_FN T element(Index index) const { return load(locate(index).address); }
 
@@ -47,10 +49,11 @@ struct Concatenated : LayoutOf<T> {
 #pragma unroll
       for (int other = 0; other + 1 < kCapacity; ++other) p += coordinate >= stops[other];
     } else {
-      p = smaller<Index>(largest_extent.quotient(coordinate), kCapacity - kSearched);
+      p = smaller<Index>(largest_extent.quotient(coordinate),
+                         kCapacity - (kSearched > 1 ? searched : 1));
 #pragma unroll
-      for (int step = kSearched / 2; step > 0; step /= 2) {
-        if (coordinate >= table->stops[p + step - 1]) p += step;
+      for (u32 step = kSearched / 2; step > 0; step /= 2) {
+        if (step < searched && coordinate >= table->stops[p + step - 1]) p += step;
       }
     }
     return p;

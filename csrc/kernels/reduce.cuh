@@ -32,7 +32,8 @@ struct alignas(8) Positions {
   Offsets<Index, kRank> position_of;
 };
 
-// A thread owns `kOwned` kept slots, and reads `kUnroll` reduced slots of each at a time.
+// A thread owns `kOwned` kept slots, and reads `kUnroll` reduced slots of each at a time. Only
+// with `kSplit` may `splits` be more than 1.
 template <class Prologue, class Epilogue, class Combiner, Along kAlong, Walk kWalk, int kWidth,
           int kOwned, int kUnroll, bool kSplit, int kPositionRank, class Inputs, class Out>
 struct Reduce;
@@ -78,11 +79,12 @@ struct Reduce<Prologue, Epilogue, Combiner, kAlong, kWalk, kWidth, kOwned, kUnro
     }
 
     wait_for_previous_kernel();
-    const u64 peeked = kSplit ? rendezvous.peek(group) : 0;
+    const bool is_split = kSplit && splits > 1;
+    const u64 peeked = is_split ? rendezvous.peek(group) : 0;
     States states = accumulate(kept, at, kSplit ? split : 0);
     // A loop, so that the code of `merge_lanes` is compiled once.
 #pragma unroll 1
-    for (bool has_all = !kSplit;; has_all = true) {
+    for (bool has_all = !is_split;; has_all = true) {
       merge_lanes(states, at);
       if (has_all) break;
       if (at.reduced == 0) publish(states, partials(group, split, at));

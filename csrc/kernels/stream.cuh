@@ -20,6 +20,10 @@ struct alignas(8) StreamShape {
   // part of a broadcast input while L2 still holds it.
   Divider<u32> ways, chunks_per_way;
   u32 chunk_shift;
+  // Each block starts `slots_per_block` after the last, and a thread's packs lie `spacing` apart.
+  // So one kernel serves any size of block, and with a spacing past the end it takes one pack a
+  // thread.
+  u32 slots_per_block, spacing;
 };
 
 template <class Program, Walk kWalk, int kWidth, int kUnroll, class Inputs, class Outputs>
@@ -33,7 +37,7 @@ struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>>
   struct Fetched : In::Fetched... {};
 
   SINGE_FN void run(u32 block = block_index()) const {
-    const Index first_slot = Index(find_block(block)) * (kUnroll * kThreads) + thread_index();
+    const Index first_slot = Index(find_block(block)) * slots_per_block + thread_index();
     Index index[kUnroll];
     bool whole[kUnroll];
     Fetched fetched[kUnroll] = {};
@@ -41,7 +45,7 @@ struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>>
     wait_for_previous_kernel();
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      const Index slot = first_slot + u * kThreads;
+      const Index slot = first_slot + u * spacing;
       whole[u] = slot < slots && covers(slot, 0, kWidth, index[u]) &&
                  (true & ... & In::template fetch<kHasBoundaries>(index[u], kWidth, fetched[u]));
     }
@@ -89,7 +93,7 @@ struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>>
     u32 listed = 0;
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      const Index slot = first_slot + u * kThreads;
+      const Index slot = first_slot + u * spacing;
       const bool is_boundary = !whole[u] && slot < slots;
       const u32 votes = ballot(is_boundary);
       const u32 place = list + listed + count_bits(votes & ((1u << lane) - 1));

@@ -8,7 +8,7 @@ void Bindings::reset(const void* planner, const Target& target) {
   values.assign(kRendezvousSlot + 2, 0);
   key_size_ = 0;
   add_to_key({std::bit_cast<int64_t>(planner), target.architecture, target.multiprocessors,
-              target.l2_bytes});
+              target.l2_bytes, target.threads_per_multiprocessor});
   ranges.clear();
 }
 

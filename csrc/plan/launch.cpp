@@ -58,7 +58,7 @@ std::string kernel_source(const Launch& launch) {
   using std::to_string;
   std::string source = "#define SINGE_INDEX ";
   source += launch.wide_index ? "u64" : "u32";
-  source += "\n#define SINGE_THREADS " + to_string(launch.threads);
+  source += "\n#define SINGE_THREADS " + to_string(launch.compiled_threads());
   source += "\n#define SINGE_CLUSTER_BLOCKS " + to_string(launch.cluster_blocks);
   source += "\n#define SINGE_E4M3_SATURATES " + to_string(SINGE_E4M3_SATURATES);
   source += "\n#include \"float8.cuh\"\n#include \"estimates.cuh\"\n";

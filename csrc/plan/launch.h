@@ -16,7 +16,10 @@ struct Target {
   int architecture;  // 90 for sm_90
   int multiprocessors;
   int64_t l2_bytes;
+  int threads_per_multiprocessor;
 
+  // The threads that run at once, if registers allow.
+  int64_t resident_threads() const { return int64_t(multiprocessors) * threads_per_multiprocessor; }
   // The most blocks that a cluster is sure to hold.
   int cluster_blocks() const { return architecture >= 90 ? 8 : 1; }
 };
@@ -57,6 +60,7 @@ struct Launch {
 
   int64_t blocks = 0;
   int threads = 256;
+  int most_threads = 0;  // if set, one kernel serves blocks of any size up to this
   int cluster_blocks = 1;
   int shared_bytes = 0;
   int resident_blocks = 0;  // if set, the compiler must fit this many on a multiprocessor
@@ -70,6 +74,8 @@ struct Launch {
     int offset, slot;
   };
   std::vector<Relocation> relocations;
+
+  int compiled_threads() const { return most_threads ? most_threads : threads; }
 
   size_t host_bytes() const {
     return sizeof *this + variant.capacity() + parameters.capacity() +

@@ -66,19 +66,22 @@ Runs padded_runs(const Problem& problem, const Operand& operand) {
   return runs;
 }
 
-void add_strided(Launch& launch, const Problem& problem, const Operand& operand) {
-  const Merged merged(problem, operand.view);
+void add_strided(Launch& launch, const Problem& problem, const Operand& operand,
+                 bool is_general = false) {
+  Merged merged(problem, operand.view);
+  if (is_general && merged.sizes.size() > 1) merged.extend_to(3);
   launch.spell("Strided<", traits(operand.dtype).device_type, ", ", merged.sizes.size(), ">");
   launch.put_bound_pair(operand.view.slot, operand.view.address);
   launch.put_offsets(merged.sizes, merged.strides);
 }
 
-void add_matrix(Launch& launch, const Problem& problem, const Operand& operand, int packed_rank) {
+void add_matrix(Launch& launch, const Problem& problem, const Operand& operand, int packed_rank,
+                bool is_general) {
   Merged packed, other;
   for (int dim = 0; dim < problem.rank(); ++dim) {
     (dim < packed_rank ? packed : other).append(problem.dims[dim].size, operand.view.strides[dim]);
   }
-  if (other.sizes.empty()) other.append(1, 0);
+  other.extend_to(is_general ? 2 : 1);
   launch.spell("Matrix<", traits(operand.dtype).device_type, ", ", packed.sizes.size(), ", ",
                other.sizes.size(), ">");
   launch.put_bound_pair(operand.view.slot, operand.view.address);
@@ -95,8 +98,17 @@ bool diverges(const Problem& problem, int64_t pieces, int width) {
   return met_by_a_warp > (problem.elements() < 1 << 22 ? 4 : 2);
 }
 
-void add_concatenated(Launch& launch, const Problem& problem, const Operand& operand) {
-  const int count = operand.pieces.size(), capacity = std::bit_ceil(unsigned(count));
+// Few capacities make few kernels. But each launch copies the whole table, so a large one is tight.
+int capacity_for(int pieces, int rank) {
+  constexpr int kMostSpareWords = 256;
+  const int tight = std::bit_ceil(unsigned(pieces));
+  const bool is_between = tight > 4 && std::countr_zero(unsigned(tight)) % 2 == 1;
+  return is_between && tight * (rank + 4) <= kMostSpareWords ? 2 * tight : tight;
+}
+
+void add_concatenated(Launch& launch, const Problem& problem, const Operand& operand,
+                      bool is_general) {
+  const int count = operand.pieces.size(), capacity = capacity_for(count, problem.rank());
   const int64_t largest = std::ranges::max_element(operand.pieces, {}, &View::extent)->extent;
   int64_t first = 0, lag = 0;  // of the piece that dividing by `largest` guesses
   for (int p = 0; capacity > 4 && p < count; first += operand.pieces[p++].extent) {
@@ -104,50 +116,56 @@ void add_concatenated(Launch& launch, const Problem& problem, const Operand& ope
   }
   const int dim = problem.dim_with(Role::kConcatenated);
   launch.spell("Concatenated<", traits(operand.dtype).device_type, ", ", problem.rank(), ", ", dim,
-               ", ", capacity, ", ",
-               capacity > 4 ? int(std::bit_ceil(unsigned(lag + 1))) : capacity,
+               ", ", capacity, ", ", capacity > 4 && lag == 0 && !is_general ? 1 : capacity,
                diverges(problem, count, launch.width) ? ", true>" : ", false>");
   const auto piece_at = [&](int p) -> const View& {
     return operand.pieces[std::min(p, count - 1)];
   };
+  // Nothing reads a spare piece, so a call need not bind it.
+  const auto put_address = [&](int p, int slot, uint64_t addend) {
+    p < count ? launch.put_bound(slot, addend) : launch.put(uint64_t(0));
+  };
   first = 0;
   for (int p = 0; p < capacity; first += piece_at(p++).extent) {
     const View& piece = piece_at(p);
-    launch.put_bound(piece.slot,
-                     piece.address - first * piece.strides[dim] * size_of(operand.dtype));
+    put_address(p, piece.slot, piece.address - first * piece.strides[dim] * size_of(operand.dtype));
     for (const int64_t stride : piece.strides) launch.put_index(stride);
   }
-  for (int p = 0; p < capacity; ++p) launch.put_bound(piece_at(p).slot + 1);
+  for (int p = 0; p < capacity; ++p) put_address(p, piece_at(p).slot + 1, 0);
   first = 0;
   for (int p = 0; p < capacity; ++p) launch.put_index(p < count ? first += piece_at(p).extent : -1);
   for (const Dim& dim : problem.dims) launch.put_divider(dim.size);
   launch.put_divider(largest);
+  launch.put_index(std::bit_ceil(unsigned(lag + 1)), true);
 }
 
 void add_padded(Launch& launch, const Problem& problem, const Operand& operand) {
   constexpr std::string_view kBorders[] = {"kConstant", "kReflect", "kReplicate", "kCircular"};
+  // One row takes the kernel of many.
+  const int rank = std::max(problem.rank(), operand.layout == Layout::kPadded ? 2 : 1);
   launch.spell(operand.layout == Layout::kPadded ? "Padded<" : "PadGradient<",
-               traits(operand.dtype).device_type, ", ", problem.rank(),
+               traits(operand.dtype).device_type, ", ", rank,
                ", Border::", kBorders[static_cast<int>(operand.border)], ">");
   launch.put_bound_pair(operand.view.slot, operand.view.address);
   launch.put_bound_pair(operand.slot);
-  for (int d = 0; d < problem.rank(); ++d) {
-    const Dim& dim = problem.dims[d];
+  for (int d = 0; d < rank; ++d) {
+    const Dim dim = d < problem.rank() ? problem.dims[d] : Dim{1};
     launch.put_divider(dim.size);
     launch.put_index(dim.before);
     launch.put_index(dim.role == Role::kPadded ? dim.source_size : dim.size);
-    launch.put_index(operand.view.strides[d]);
+    launch.put_index(d < problem.rank() ? operand.view.strides[d] : 0);
   }
 }
 
-void add_layout(Launch& launch, const Problem& problem, const Operand& operand, int packed_rank) {
+void add_layout(Launch& launch, const Problem& problem, const Operand& operand, int packed_rank,
+                bool is_general = false) {
   const auto add_plain = [&](const Operand& plain) {
-    packed_rank ? add_matrix(launch, problem, plain, packed_rank)
-                : add_strided(launch, problem, plain);
+    packed_rank ? add_matrix(launch, problem, plain, packed_rank, is_general)
+                : add_strided(launch, problem, plain, is_general);
   };
   launch.align(8);
   switch (operand.layout) {
-    case Layout::kConcatenated: add_concatenated(launch, problem, operand); break;
+    case Layout::kConcatenated: add_concatenated(launch, problem, operand, is_general); break;
     case Layout::kPadded:
     case Layout::kPadGradient: add_padded(launch, problem, operand); break;
     case Layout::kIota: launch.spell("Iota<"), add_plain(operand), launch.spell(">"); break;
@@ -195,6 +213,10 @@ void Merged::append(int64_t size, int64_t stride) {
     sizes.push_back(size);
     strides.push_back(stride);
   }
+}
+
+void Merged::extend_to(int rank) {
+  while (sizes.size() < rank) sizes.push_back(1), strides.push_back(0);
 }
 
 Runs runs_of(const Problem& problem, const Operand& operand) {
@@ -256,14 +278,15 @@ int bytes_loaded(const Problem& problem, int width) {
   return streamed > 0 ? streamed : reused;
 }
 
-void add_input(Launch& launch, const Problem& problem, int slot, Access access, int packed_rank) {
+void add_input(Launch& launch, const Problem& problem, int slot, Access access, int packed_rank,
+               bool is_general) {
   const Operand& operand = problem.operands[slot];
   if (operand.layout == Layout::kImmediate || operand.layout == Layout::kPositions) {
     launch.spell("Immediate<", slot, ", ", traits(operand.dtype).device_type, ">");
     return launch.put_bound_pair(operand.slot);
   }
   launch.spell("Input<", slot, ", ");
-  add_layout(launch, problem, operand, packed_rank);
+  add_layout(launch, problem, operand, packed_rank, is_general);
   launch.spell(", ", name_of(access), ", ", launch.width, ">");
 }
 
@@ -279,9 +302,10 @@ void add_output(Launch& launch, const Problem& problem, int slot, Access access,
 }
 
 void add_inputs(Launch& launch, const Problem& problem, std::span<const Access> access,
-                int packed_rank) {
-  launch.spell_list(access.size(),
-                    [&](int slot) { add_input(launch, problem, slot, access[slot], packed_rank); });
+                int packed_rank, bool is_general) {
+  launch.spell_list(access.size(), [&](int slot) {
+    add_input(launch, problem, slot, access[slot], packed_rank, is_general);
+  });
 }
 
 void add_outputs(Launch& launch, const Problem& problem, std::span<const Access> access,

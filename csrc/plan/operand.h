@@ -44,13 +44,14 @@ int widest_pack(const Program& program, std::span<const Operand> operands, int64
 int bytes_loaded(const Problem& problem, int width);
 
 // Lists the inputs, or the outputs, each with its entry of `access`. Under a reduction or by rows,
-// `packed_rank` is the number of dims on the packed side of the matrix.
+// `packed_rank` is the number of dims on the packed side of the matrix. With `is_general`, a layout
+// gets spare dims and searches, so that one kernel serves more sizes, such as a batch of 1.
 void add_inputs(Launch& launch, const Problem& problem, std::span<const Access> access,
-                int packed_rank = 0);
+                int packed_rank = 0, bool is_general = false);
 void add_outputs(Launch& launch, const Problem& problem, std::span<const Access> access,
                  int packed_rank = 0);
-void add_input(Launch& launch, const Problem& problem, int slot, Access access,
-               int packed_rank = 0);
+void add_input(Launch& launch, const Problem& problem, int slot, Access access, int packed_rank = 0,
+               bool is_general = false);
 void add_output(Launch& launch, const Problem& problem, int slot, Access access,
                 int packed_rank = 0);
 
@@ -59,6 +60,7 @@ struct Merged {
   Merged() = default;
   Merged(const Problem& problem, const View& view);
   void append(int64_t size, int64_t stride);
+  void extend_to(int rank);  // by dims of size 1
 
   Dims sizes, strides;
 };

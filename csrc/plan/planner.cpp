@@ -9,8 +9,13 @@
 namespace singe {
 namespace {
 
+// With a thread for each element, it is about two blocks to a multiprocessor.
+bool is_tiny(const Problem& problem, const Target& target) {
+  return problem.elements() * 8 <= target.resident_threads();
+}
+
 // A copy has no use for its dtype. It moves the widest unit that every row and address allows.
-void widen_copy(Problem& problem) {
+void widen_copy(Problem& problem, const Target& target) {
   const int size = size_of(problem.operands[0].dtype);
   Dim& inner = problem.dims[0];
   uint64_t grain = inner.size | kPackBytes / size;
@@ -18,7 +23,9 @@ void widen_copy(Problem& problem) {
     const Runs runs = runs_of(problem, operand);
     grain |= runs.stride == 1 ? runs.starts | runs.boundaries : 1;
   }
-  const int shift = std::countr_zero(grain);
+  // A tiny copy gains nothing by a unit that is less than a pack, and each is another kernel.
+  const bool is_whole = grain % (kPackBytes / size) == 0;
+  const int shift = is_whole || !is_tiny(problem, target) ? std::countr_zero(grain) : 0;
   const DType unit = unsigned_of_size(size << shift);
   problem.program = &conversion(unit, unit);
   inner.size >>= shift, inner.before >>= shift, inner.source_size >>= shift;
@@ -36,7 +43,7 @@ Launch plan_map(Problem& problem, const Target& target) {
   // The elements of these are computed, so they have no bytes to move.
   const Layout source = problem.operands[0].layout;
   const bool is_computed = source == Layout::kPadGradient || source == Layout::kIota;
-  if (problem.program->only_copies() && !is_computed) widen_copy(problem);
+  if (problem.program->only_copies() && !is_computed) widen_copy(problem, target);
   if (wants_tiles(problem)) {
     if (std::optional<Launch> launch = plan_tiles(problem, target)) return std::move(*launch);
   }

@@ -51,7 +51,9 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   launch.parts = {{"Prologue", prologue}, {"Epilogue", epilogue}};
   const Op op = problem.program->node_of(problem.program->reductions[0]).op;
   const int state_size = state_bytes(op, accumulator, launch.wide_index);
-  const Matrix matrix(problem, leader, state_size);
+  const int64_t resident = int64_t(target.multiprocessors) *
+                           std::min(kResidentThreads, target.threads_per_multiprocessor);
+  const Matrix matrix(problem, leader, state_size, resident);
   const Role packed_role = problem.dims[0].role;
   reorder(
       problem, order_by(problem.rank(), [&](int d) {
@@ -68,12 +70,15 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   const int loads =
       std::bit_floor(unsigned(std::clamp(kBytesInFlight / std::max(loaded, 1), 1, affordable)));
   const int slot_state_bytes = kept_width * state_size;
-  const int64_t resident = int64_t(target.multiprocessors) * kResidentThreads;
   const ThreadLayout layout = choose_thread_layout(matrix, {loads, slot_state_bytes}, resident);
 
   const int64_t groups = layout.groups, round = layout.reduced() * layout.unroll;
   const int64_t rounds_per_split = divide_up(layout.rounds, choose_splits(layout, resident));
   const int64_t splits = divide_up(layout.rounds, rounds_per_split);
+  // Longer rows would split these groups, so both take one kernel.
+  const bool may_split =
+      splits > 1 || (groups <= target.multiprocessors && layout.unroll == loads &&
+                     (groups == 1 || layout.reduced() > 1));
   launch.threads = layout.threads;
   launch.accumulates = true;
   const int thread_state_bytes = layout.owned * slot_state_bytes;
@@ -105,7 +110,7 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   launch.spell("Reduce<Prologue, Epilogue, ", combiner_name(op, problem.order), "<",
                traits(accumulator).device_type,
                matrix.along_reduced ? ">, kReduced, " : ">, kKept, ", name_of(walk), ", ", width,
-               ", ", layout.owned, ", ", layout.unroll, splits > 1 ? ", true, " : ", false, ",
+               ", ", layout.owned, ", ", layout.unroll, may_split ? ", true, " : ", false, ",
                positions.sizes.size(), ", ");
   std::vector<Access> access;
   for (const Operand& input : problem.inputs()) {

@@ -3,11 +3,16 @@
 namespace singe {
 namespace {
 
-// The share of L2 that data can count on, between two halves that each keep their own copy and
-// the writes that pass through.
-constexpr int kL2Share = 8;
 // Each way is a stream of its own through memory, and more than this cost more than they save.
 constexpr int kMaxWays = 8;
+
+// The bytes of L2 that data can count on, beside the writes that pass through. On the largest
+// chips, such as the A100, H100 and B200, it has two halves that each keep their own copy.
+int64_t usable_l2(const Target& target) {
+  const bool has_halves =
+      target.architecture == 80 || target.architecture / 10 == 9 || target.architecture / 10 == 10;
+  return target.l2_bytes / (has_halves ? 8 : 4);
+}
 
 Interleaving repeats_of(const Problem& problem, const Operand& input, const Target& target) {
   Interleaving repeats;
@@ -16,7 +21,7 @@ Interleaving repeats_of(const Problem& problem, const Operand& input, const Targ
   for (const Operand& operand : problem.operands) traffic += footprint(problem, operand);
   for (int dim = problem.rank(); dim-- > 1;) {
     parts *= problem.dims[dim].size;
-    if (traffic / parts < target.l2_bytes / kL2Share) break;
+    if (traffic / parts < usable_l2(target)) break;
     const Dims& strides = input.view.strides;
     if (strides[dim] == 0 && strides[dim - 1] != 0) repeats = {parts, problem.dims[dim].size};
   }
@@ -25,7 +30,7 @@ Interleaving repeats_of(const Problem& problem, const Operand& input, const Targ
 
 bool should_stay_cached(const Problem& problem, const Operand& input, const Target& target) {
   return repeats_of(problem, input, target).ways > 1 &&
-         footprint(problem, input) <= target.l2_bytes / kL2Share;
+         footprint(problem, input) <= usable_l2(target);
 }
 
 }  // namespace

@@ -47,7 +47,7 @@ void plan(const Rotation& r, const Target& target, std::vector<Launch>& launches
   Launch launch("rotary", turning_program(r.input, r.angle), reach > kLargestNarrowIndex);
   const int width = launch.width = grain & -grain;
   const int64_t slots = (r.head_size - half) / width;
-  const bool small = elements < int64_t(target.multiprocessors) * 4096 * width;
+  const bool small = elements < 2 * target.resident_threads() * width;
   const int group = small ? 1 : width < 4 ? 4 : 2;
   const int64_t groups = divide_up(heads, group);
   const int64_t items = slots * r.tokens * groups * r.batch;

@@ -34,6 +34,8 @@ constexpr int kSideBySideThreads = 256;
 // A smaller problem lives in L2, and waits for more launches longer than for scattered elements.
 constexpr int64_t kSmallestInPasses = 1 << 21;
 
+constexpr int64_t kLongestRoundedRow = 8192;
+
 int threads_for(int64_t slots, int slots_each, int most = kMaxThreads) {
   return std::min<uint64_t>(std::bit_ceil(uint64_t(divide_up(slots, slots_each))), most);
 }
@@ -41,6 +43,7 @@ int threads_for(int64_t slots, int slots_each, int most = kMaxThreads) {
 bool is_summed(const Operand& output) { return output.layout == Layout::kSummed; }
 
 bool varies_along_row(const Problem& problem, const Operand& operand) {
+  if (problem.row_length() == 1) return true;  // which then takes the kernel of other short rows
   for (int dim = 0; dim < problem.rank(); ++dim) {
     if (problem.dims[dim].role == Role::kRow && operand.view.strides[dim] != 0) return true;
   }
@@ -60,6 +63,13 @@ int aligned_width(const Problem& problem, int width) {
     while (width > 1 && !runs_of(problem, output).aligned(width)) width /= 2;
   }
   return width;
+}
+
+// Rows that are no whole packs, such as those of attention, change their length from call to call.
+// While L2 holds them, a few kernels with some idle lanes cost less than one for each length.
+bool takes_rounded_shape(const Problem& problem, const Target& target) {
+  return problem.row_length() <= kLongestRoundedRow &&
+         problem.elements() * 2 * largest_element(problem.operands) <= target.l2_bytes;
 }
 
 // The shared memory of kernels/row_group.cuh, for so many rows side by side.
@@ -126,7 +136,8 @@ int row_invariant_inputs(const Problem& problem) {
   return bits;
 }
 
-void add_operands(Launch& launch, const Problem& problem, int packed_rank, const Target& target) {
+void add_operands(Launch& launch, const Problem& problem, int packed_rank, bool is_general,
+                  const Target& target) {
   std::vector<Access> inputs, outputs;
   for (const Operand& input : problem.inputs()) {
     const Access access = access_for(input, runs_of(problem, input), launch.width, true);
@@ -135,7 +146,7 @@ void add_operands(Launch& launch, const Problem& problem, int packed_rank, const
   for (const Operand& output : problem.outputs()) {
     outputs.push_back(fills_rows(problem, output) ? Access::kAligned : Access::kBroadcast);
   }
-  add_inputs(launch, problem, inputs, packed_rank);
+  add_inputs(launch, problem, inputs, packed_rank, is_general);
   launch.spell(", ");
   add_outputs(launch, problem, outputs, packed_rank);
 }
@@ -193,6 +204,9 @@ Launch plan_row(Problem& problem, const Target& target) {
   // widths, so that a growing row compiles few kernels.
   const bool small = !sums && problem.elements() < int64_t(target.multiprocessors) * 1024 * widest;
   if (small && width < widest) width = 1;
+  const bool rounded =
+      width < widest && !sums && !transposed && !across && takes_rounded_shape(problem, target);
+  const int least_threads = (small ? 256 : 128) << rounded;
 
   const int rows_of_pack = across ? width : 1;
   int spacing = std::min(side_by_side / rows_of_pack, kWarpSize);
@@ -215,19 +229,20 @@ Launch plan_row(Problem& problem, const Target& target) {
                           length <= most_blocks * kClusterThreads * kClusterLanes &&
                           std::ranges::count_if(problem.inputs(), varies) == 1 &&
                           largest_element(problem.operands) <= 4;
-  const int slots_each = small ? 1
+  const int slots_each = small ? (rounded && slots > least_threads ? 4 : 1)
                                : (holds_more        ? kClusterLanes
                                   : most_blocks > 1 ? kMaxLanes
                                                     : held) /
                                      width;
   const int lanes = threads_for(slots, slots_each, most_blocks * most_threads / spacing);
   if (lanes == 1 && across) spacing = kWarpSize;  // the same layout, but with no shuffles compiled
-  const int needed = divide_up(slots, lanes),
+  const int step = rounded && !small ? std::max(slots_each / 4, 1) : 1;
+  const int needed = round_up(divide_up(slots, lanes), step),
             unroll = small ? std::bit_ceil(unsigned(needed)) : needed;
 
   const int cluster = launch.cluster_blocks =
       lanes < kMaxThreads ? 1 : std::min<int>(lanes / kClusterThreads, most_blocks);
-  launch.threads = std::max(lanes * spacing / cluster, small ? 256 : 128);
+  launch.threads = std::max(lanes * spacing / cluster, least_threads);
   launch.blocks = divide_up(groups, launch.threads * cluster / lanes) * cluster;
   launch.width = width;
   launch.accumulates = true;
@@ -247,7 +262,8 @@ Launch plan_row(Problem& problem, const Target& target) {
   launch.put_index(sums ? groups : 0, true);
   launch.spell("Row<Program, ", across ? "kKept, " : "kReduced, ", width, ", ", unroll, ", ",
                spacing, ", ", row_invariant_inputs(problem), ", ");
-  add_operands(launch, problem, across ? problem.rank() - row_rank() : row_rank(), target);
+  add_operands(launch, problem, across ? problem.rank() - row_rank() : row_rank(), small && rounded,
+               target);
   launch.spell(">");
   return launch;
 }

@@ -12,10 +12,9 @@ constexpr int kThreads = 128;
 constexpr int kLeastBlockBytes = 3 << 10;
 // Below this many packs a run, their scalar tail costs more than going by elements.
 constexpr int kShortRun = 12;
-// With a multiprocessor's 2048 threads, enough to cover the latency of memory. Twice as much was 1
-// to 2% slower on an H200, except where finding an address takes long.
-constexpr int kBytesInFlight = 16;
-constexpr int kResidentThreads = 2048;
+// On a multiprocessor, enough to cover the latency of memory. Twice as much was 1 to 2% slower on
+// an H200, except where finding an address takes long.
+constexpr int kBytesInFlight = 32 << 10;
 constexpr int kMaxUnroll = 8;
 constexpr int kMaxLanes = 16;  // a thread's elements that each need their own address or arithmetic
 // Blocks take turns between the ways of an interleaving in chunks, long enough to suit the TLB.
@@ -51,6 +50,7 @@ struct Choices {
   Walk walk;
   std::vector<Access> inputs, outputs;
   int unroll = 1;
+  bool is_general = false;
 };
 
 Choices choose_access(const Problem& problem, const Runs& anchor, int width) {
@@ -82,8 +82,9 @@ Choices choose_access(const Problem& problem, const Runs& anchor, int width) {
           std::move(inputs), std::move(outputs)};
 }
 
-int choose_unroll(const Problem& problem, const Choices& choices) {
-  int wanted = kBytesInFlight, most = kMaxUnroll;
+int choose_unroll(const Problem& problem, const Choices& choices, const Target& target) {
+  const int share = kBytesInFlight / target.threads_per_multiprocessor;
+  int wanted = share, most = kMaxUnroll;
   const bool long_program = problem.program->nodes.size() > 16;
   for (size_t slot = 0; slot < problem.inputs().size(); ++slot) {
     const Operand& input = problem.operands[slot];
@@ -96,26 +97,43 @@ int choose_unroll(const Problem& problem, const Choices& choices) {
     const bool searches = input.layout == Layout::kConcatenated ||
                           input.layout == Layout::kGathered ||
                           (input.layout == Layout::kPadded && choices.walk == Walk::kEven);
-    if (searches) wanted = 2 * kBytesInFlight;
+    if (searches) wanted = 2 * share;
   }
   if (problem.program->nodes.size() > 128) most = 1;
   const int loaded = bytes_loaded(problem, choices.width);
   return std::bit_floor(unsigned(std::clamp(wanted / std::max(loaded, 2), 1, most)));
 }
 
+// A small problem waits on latency alone. Windows and tails add about 0.4 µs to that, and it does
+// best spread over all multiprocessors. So where its sizes break up packs, it goes by elements, in
+// one variant for all such sizes.
+bool suits_general_variant(const Problem& problem, const Choices& choices, const Target& target) {
+  const int64_t elements = problem.elements(), resident = target.resident_threads();
+  if (std::ranges::count(choices.inputs, Access::kWindow) > 0) return elements <= 3 * resident;
+  if (elements > resident) return false;
+  for (size_t slot = 0; slot < choices.inputs.size(); ++slot) {
+    const Operand& input = problem.operands[slot];
+    const bool is_spliced =
+        input.layout == Layout::kConcatenated || input.layout == Layout::kPadded;
+    const bool is_broken = by_elements(choices.inputs[slot]);
+    if (is_spliced ? is_broken || choices.walk != Walk::kEven
+                   : is_broken && input.has_order() && runs_of(problem, input).stride == 1)
+      return true;
+  }
+  return false;
+}
+
 Choices choose(const Problem& problem, const Runs& anchor, const Target& target) {
   const int widest = widest_pack(*problem.program, problem.operands, problem.dims[0].size);
   Choices choices =
       choose_access(problem, anchor, fit_to_output(problem.outputs()[0], anchor, widest));
-  const int64_t elements = problem.elements(),
-                resident = int64_t(target.multiprocessors) * kResidentThreads;
-  // A small problem waits on latency alone. Windows and tails add about 0.4 µs to that, and it
-  // does best spread over all multiprocessors.
-  if (elements <= 3 * resident && std::ranges::count(choices.inputs, Access::kWindow) > 0) {
+  const int64_t elements = problem.elements(), resident = target.resident_threads();
+  if (suits_general_variant(problem, choices, target)) {
     choices = choose_access(problem, anchor, 1);
     choices.unroll = 2 * elements > resident ? 2 : 1;
+    choices.is_general = true;
   } else if (elements >= resident * choices.width) {
-    choices.unroll = choose_unroll(problem, choices);
+    choices.unroll = choose_unroll(problem, choices, target);
   }
   for (size_t slot = 0; slot < choices.inputs.size(); ++slot) {
     choices.inputs[slot] =
@@ -127,7 +145,7 @@ Choices choose(const Problem& problem, const Runs& anchor, const Target& target)
 int choose_threads(const Problem& problem, int64_t threads, const Target& target) {
   int64_t traffic = 0;
   for (const Operand& operand : problem.operands) traffic += footprint(problem, operand);
-  const bool is_large = threads >= int64_t(target.multiprocessors) * kResidentThreads;
+  const bool is_large = threads >= target.resident_threads();
   return is_large && traffic < threads * (kLeastBlockBytes / kThreads) ? 2 * kThreads : kThreads;
 }
 
@@ -144,7 +162,9 @@ Launch plan_stream(Problem& problem, const Target& target) {
   const int64_t row_length = shifted ? anchor.length : problem.elements();
   const int64_t slots_per_row = divide_up(row_length + (shifted ? width - 1 : 0), width);
   const int64_t slots = problem.elements() / row_length * slots_per_row;
+  const int compiled_unroll = choices.is_general ? 2 : unroll;
   launch.threads = choose_threads(problem, slots / unroll, target);
+  launch.most_threads = 2 * kThreads;
   const auto [parts, ways] = interleaving_for_reuse(problem, target);
   const int chunk_shift = ways > 1 ? kChunkShift : 0;
   const int64_t chunks = divide_up(slots, unroll * launch.threads << chunk_shift);
@@ -152,7 +172,7 @@ Launch plan_stream(Problem& problem, const Target& target) {
   launch.blocks = round_up(chunks, ways * chunks_per_way) << chunk_shift;
   launch.pack_bytes = width * largest_element(problem.operands);
   if (choices.walk != Walk::kEven) {
-    launch.shared_bytes = launch.threads * unroll * (launch.wide_index ? 8 : 4);
+    launch.shared_bytes = launch.threads * compiled_unroll * (launch.wide_index ? 8 : 4);
   }
 
   launch.put_index(slots);
@@ -161,8 +181,10 @@ Launch plan_stream(Problem& problem, const Target& target) {
   launch.put_divider(ways, true);
   launch.put_divider(chunks_per_way, true);
   launch.put_index(chunk_shift, true);
-  launch.spell("Stream<Program, ", name_of(choices.walk), ", ", width, ", ", unroll, ", ");
-  add_inputs(launch, problem, choices.inputs);
+  launch.put_index(unroll * launch.threads, true);
+  launch.put_index(unroll < compiled_unroll ? slots : launch.threads, true);
+  launch.spell("Stream<Program, ", name_of(choices.walk), ", ", width, ", ", compiled_unroll, ", ");
+  add_inputs(launch, problem, choices.inputs, 0, choices.is_general);
   launch.spell(", ");
   add_outputs(launch, problem, choices.outputs);
   launch.spell(">");

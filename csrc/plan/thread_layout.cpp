@@ -97,7 +97,7 @@ int transposed_dim(const Problem& problem) {
 
 }  // namespace
 
-Matrix::Matrix(const Problem& problem, const Operand& leader, int state_bytes) {
+Matrix::Matrix(const Problem& problem, const Operand& leader, int state_bytes, int64_t resident) {
   const Dim& fastest = problem.dims[0];
   along_reduced = fastest.role == Role::kReduced;
   interleaved = problem.rank() > 1 && problem.dims[1].role != fastest.role;
@@ -111,8 +111,11 @@ Matrix::Matrix(const Problem& problem, const Operand& leader, int state_bytes) {
   if (!along_reduced) width = std::min(width, kMaxStateBytes / std::max(state_bytes, 8));
   // A window costs about 60 instructions, so narrower aligned packs are better unless they are
   // tiny.
-  const int aligned = std::min<uint64_t>(
+  int aligned = std::min<uint64_t>(
       width, dense ? lowest_bit(runs_of(problem, leader).starts | row_length) : 1);
+  // A small reduction of everything has whole packs or counts as odd, so that two kernels serve all
+  // sizes.
+  if (kept == 1 && reduced < resident * width && aligned < width) aligned = 1;
   const int window = window_for(row_length, width), size = size_of(leader.dtype);
   width = aligned * size >= 4 || window * size < 4 ? aligned : window;
   pack_bytes = width * largest_element(problem.inputs());

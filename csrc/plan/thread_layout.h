@@ -22,7 +22,7 @@ struct Matrix {
   int64_t kept = 1, reduced = 1;  // elements
   int64_t kept_slots, reduced_slots;
 
-  Matrix(const Problem& problem, const Operand& leader, int state_bytes);
+  Matrix(const Problem& problem, const Operand& leader, int state_bytes, int64_t resident);
 };
 
 // How a block's threads spread over the matrix; see `ReduceShape`.

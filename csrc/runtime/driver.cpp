@@ -11,7 +11,13 @@ namespace {
 // The little of cuda.h that is needed. Its ABI is stable, and without it one build serves CUDA 12,
 // CUDA 13 and machines with no CUDA at all.
 using Result = int;
-enum DeviceAttribute { kMultiprocessors = 16, kL2Bytes = 38, kMajor = 75, kMinor = 76 };
+enum DeviceAttribute {
+  kMultiprocessors = 16,
+  kL2Bytes = 38,
+  kThreadsPerMultiprocessor = 39,
+  kMajor = 75,
+  kMinor = 76
+};
 constexpr Result kNotSupported = 801;
 constexpr int kRelaxedCapture = 2;
 constexpr int kProgrammaticStreamSerialization = 6;
@@ -115,8 +121,13 @@ Gpu query_gpu(int ordinal) {
   }
   const bool overlaps =
       architecture >= kFirstWithOverlap && driver().version >= kDriverWithOverlapInGraphs;
-  Gpu gpu = {ordinal,  architecture, attribute(kMultiprocessors), attribute(kL2Bytes),
-             overlaps, nullptr};
+  Gpu gpu = {ordinal,
+             architecture,
+             attribute(kMultiprocessors),
+             attribute(kL2Bytes),
+             attribute(kThreadsPerMultiprocessor),
+             overlaps,
+             nullptr};
   check(driver().cuDevicePrimaryCtxRetain(&gpu.primary_context, ordinal), "retaining a context");
   return gpu;
 }

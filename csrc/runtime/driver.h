@@ -14,6 +14,7 @@ struct Gpu {
   int architecture;  // 90 for sm_90
   int multiprocessors;
   int64_t l2_bytes;
+  int threads_per_multiprocessor;
   bool overlaps_launches;  // a kernel may be set up while the one before it drains
   void* primary_context;
 };

@@ -1,7 +1,9 @@
 #include "runtime/kernel_cache.h"
 
+#include <future>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "runtime/compiler.h"
 #include "runtime/disk_cache.h"
@@ -10,6 +12,8 @@
 
 namespace singe {
 namespace {
+
+constexpr size_t kMostCompilers = 8;
 
 // The code of one source, which any number of identities may have: programs that differ only
 // in their dims have one each.
@@ -51,8 +55,19 @@ class Module {
 
 }  // namespace
 
-void compile_ahead(const std::string& source, int architecture) {
-  Module::of(source, architecture).build(source, architecture);
+void compile_ahead(const std::set<std::string>& sources, int architecture) {
+  const std::vector<std::string> queue(sources.begin(), sources.end());
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t own; (own = next++) < queue.size();)
+      Module::of(queue[own], architecture).build(queue[own], architecture);
+  };
+  // With no policy given, the work is left to this thread if no other can be started.
+  std::vector<std::future<void>> helpers;
+  while (helpers.size() + 1 < std::min(queue.size(), kMostCompilers))
+    helpers.push_back(std::async(work));
+  work();
+  for (std::future<void>& helper : helpers) helper.get();
 }
 
 KernelCounts& kernel_counts() {

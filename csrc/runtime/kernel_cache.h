@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -26,8 +27,8 @@ class Kernel {
   std::atomic<KernelHandle> handle_ = nullptr;
 };
 
-// Puts the code of a source in the caches, which needs no GPU.
-void compile_ahead(const std::string& source, int architecture);
+// Puts the code of some sources in the caches, side by side. That needs no GPU.
+void compile_ahead(const std::set<std::string>& sources, int architecture);
 
 struct KernelCounts {
   std::atomic<int64_t> compiled = 0, loaded_from_disk = 0;

@@ -16,13 +16,13 @@ from singe_ops._unobserved import under_mode
 
 # A common card of each architecture.
 _GPUS = {
-    "sm_75": Gpu(75, 40, 4 << 20),  # T4
-    "sm_80": Gpu(80, 108, 40 << 20),  # A100
-    "sm_86": Gpu(86, 82, 6 << 20),  # RTX 3090
-    "sm_89": Gpu(89, 128, 72 << 20),  # RTX 4090
-    "sm_90": Gpu(90, 132, 50 << 20),  # H100
-    "sm_100": Gpu(100, 148, 126 << 20),  # B200
-    "sm_120": Gpu(120, 170, 96 << 20),  # RTX 5090
+    "sm_75": Gpu(75, 40, 4 << 20, 1024),  # T4
+    "sm_80": Gpu(80, 108, 40 << 20, 2048),  # A100
+    "sm_86": Gpu(86, 82, 6 << 20, 1536),  # RTX 3090
+    "sm_89": Gpu(89, 128, 72 << 20, 1536),  # RTX 4090
+    "sm_90": Gpu(90, 132, 50 << 20, 2048),  # H100
+    "sm_100": Gpu(100, 148, 126 << 20, 2048),  # B200
+    "sm_120": Gpu(120, 170, 96 << 20, 1536),  # RTX 5090
 }
 
 
@@ -137,7 +137,7 @@ def plan(
     of the current GPU, or else sm_90. Raises what the call would raise.
     """
     function = _op_named(op) if isinstance(op, str) else op
-    gpu = _gpu_named(arch) if arch is not None else _gpu_of(pytree.tree_leaves((args, kwargs)))
+    gpu = gpu_named(arch) if arch is not None else _gpu_of(pytree.tree_leaves((args, kwargs)))
     dry_run = DryRun(gpu)
     under_mode(dry_run, lambda: function(*args, **kwargs))
     launches = tuple(map(_launch_of, dry_run.launches))
@@ -158,7 +158,7 @@ def _op_named(name: str) -> Callable[..., Any]:
     raise ValueError(f"singe_ops.plan: expected the name of an op, but got {name!r}")
 
 
-def _gpu_named(arch: str) -> Gpu:
+def gpu_named(arch: str) -> Gpu:
     if arch not in _GPUS:
         raise ValueError(f"singe_ops.plan: expected an arch in {list(_GPUS)}, but got {arch!r}")
     return _GPUS[arch]
@@ -169,4 +169,9 @@ def _gpu_of(arguments: list[Any]) -> Gpu:
     if not devices and not torch.cuda.is_available():
         return _GPUS["sm_90"]
     card = torch.cuda.get_device_properties(devices[0] if devices else None)
-    return Gpu(card.major * 10 + card.minor, card.multi_processor_count, card.L2_cache_size)
+    return Gpu(
+        card.major * 10 + card.minor,
+        card.multi_processor_count,
+        card.L2_cache_size,
+        card.max_threads_per_multi_processor,
+    )

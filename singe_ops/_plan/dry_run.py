@@ -24,6 +24,7 @@ class Gpu(NamedTuple):
     architecture: int
     multiprocessors: int
     l2_bytes: int
+    threads_per_multiprocessor: int
 
 
 class DryRun(TorchFunctionMode):

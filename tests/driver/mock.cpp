@@ -49,6 +49,7 @@ int cuDeviceGetAttribute(int* value, int attribute, int device) {
   switch (attribute) {
     case 16: return answer(value, 132);
     case 38: return answer(value, 50 << 20);
+    case 39: return answer(value, 2048);
     case 75: return answer(value, driver.architectures[device] / 10);
     case 76: return answer(value, driver.architectures[device] % 10);
     default: return kInvalidValue;

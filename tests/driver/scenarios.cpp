@@ -5,6 +5,7 @@
 #include <cassert>
 #include <chrono>
 #include <cstdio>
+#include <latch>
 #include <map>
 #include <thread>
 
@@ -19,6 +20,7 @@ using namespace std::chrono_literals;
 namespace {
 
 std::atomic<bool> is_busy = false;
+std::latch all_compiling(3);
 
 // Long enough for another thread to act meanwhile.
 void linger() {
@@ -38,6 +40,8 @@ void write_cached(const std::string&, const std::string&) {}
 
 std::string compile(const std::string& source, int) {
   linger();
+  if (source.starts_with("meeting")) all_compiling.arrive_and_wait();
+  if (source == "faulty") throw std::runtime_error(source);
   return source;
 }
 
@@ -159,8 +163,22 @@ void threads_and_identities_share_the_module_of_a_source() {
   assert(driver.libraries == 1 && singe::kernel_counts().compiled == 1);
 }
 
+void sources_compile_side_by_side() {
+  singe::compile_ahead({"meeting 1", "meeting 2", "meeting 3"}, 90);
+  assert(singe::kernel_counts().compiled == 3);
+}
+
+void an_error_of_one_of_several_compiles_is_raised() {
+  try {
+    singe::compile_ahead({"a", "faulty", "z"}, 90);
+    assert(false);
+  } catch (const std::runtime_error& error) {
+    assert(error.what() == std::string("faulty") && singe::kernel_counts().compiled == 2);
+  }
+}
+
 void a_child_can_build_the_kernel_that_was_compiling() {
-  fork_during([] { singe::compile_ahead("source", 90); });
+  fork_during([] { singe::compile_ahead({"source"}, 90); });
 }
 
 struct SlowKey {
@@ -205,6 +223,8 @@ const std::map<std::string_view, void (*)()> kScenarios = {
     SCENARIO(a_driver_without_large_parameters_is_named),
     SCENARIO(a_gpu_before_volta_is_refused),
     SCENARIO(threads_and_identities_share_the_module_of_a_source),
+    SCENARIO(sources_compile_side_by_side),
+    SCENARIO(an_error_of_one_of_several_compiles_is_raised),
     SCENARIO(a_child_can_build_the_kernel_that_was_compiling),
     SCENARIO(a_child_can_add_to_a_memo_that_was_being_read),
     SCENARIO(a_launch_works_while_the_process_exits),

@@ -30,6 +30,7 @@ class Target(ctypes.Structure):
         ("architecture", ctypes.c_int),
         ("multiprocessors", ctypes.c_int),
         ("l2_bytes", ctypes.c_int64),
+        ("threads_per_multiprocessor", ctypes.c_int),
     )
 
 
@@ -39,7 +40,8 @@ def emulate(multiprocessors=2, kernels=KERNELS):
 
     The emulated GPU is small, so that small tensors get the plans of large ones.
     """
-    _active.append((_callback(Path(kernels)), Target(90, multiprocessors, multiprocessors << 17)))
+    gpu = Target(90, multiprocessors, multiprocessors << 17, 2048)
+    _active.append((_callback(Path(kernels)), gpu))
     _set_emulator(*_active[-1])
     try:
         yield

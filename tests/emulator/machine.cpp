@@ -21,7 +21,7 @@ struct Launch {
   const void* parameters;
   int64_t blocks, shared_bytes;
   const uintptr_t* bounds;
-  int64_t ranges;
+  int64_t ranges, threads;
 };
 
 struct Staging {
@@ -150,8 +150,10 @@ void run_cluster() {
 extern "C" {
 
 // Returns the first fault, or an empty string.
-const char* emulated_launch(void (*kernel)(const void*), const Launch* launch, unsigned threads,
-                            unsigned cluster_blocks) {
+const char* emulated_launch(void (*kernel)(const void*), const Launch* launch,
+                            unsigned most_threads, unsigned cluster_blocks) {
+  const unsigned threads = launch->threads;
+  if (threads > most_threads) return "a block beyond the launch bounds";
   machine.launch = launch;
   machine.kernel = kernel;
   machine.fault =

@@ -2,7 +2,7 @@
 
 Rows of 272 or 64 elements are whole packs at every element size. Rows of 269 never are, but are
 long enough for the planner to keep packs of 16 and a scalar tail. Windows need over 12,288 elements
-on the emulator's GPU. `n` multiplies the rows.
+on the emulator's GPU, and short rows over 4,096. `n` multiplies the rows.
 """
 
 import torch
@@ -36,9 +36,9 @@ def join(*widths, layout=dense, dtypes=()):
     return sampler
 
 
-def pad(mode, amounts, columns=272, layout=dense):
+def pad(mode, amounts, columns=272, layout=dense, rows=9):
     value = [3] if mode == "constant" else []
-    return lambda make, n: Sample(make((6 * n, 9, columns), layout), amounts, mode, *value)
+    return lambda make, n: Sample(make((6 * n, rows, columns), layout), amounts, mode, *value)
 
 
 def pad_gradient(mode, amounts, columns, layout=dense):
@@ -57,7 +57,7 @@ COPIES = (
     *paths("even", r"Stream<\w+, kEven.*kAligned", "materialize", copy(272, rows=301), bfloat16),
     *paths("ragged", r"kRagged.*kAligned.*kAligned", "materialize", copy(269), *PACKED[:3]),
     *paths("window", r"kWindow", "materialize", copy(272, misaligned), *PACKED),
-    *paths("small", r"kEven, 1, 1,", "materialize", copy(272, misaligned, rows=5), bfloat16),
+    *paths("small", r"kEven, 1, 2,", "materialize", copy(272, misaligned, rows=5), bfloat16),
     *paths("small_unrolled", r"kEven, 1, 2,", "materialize", copy(269, gapped, rows=19), uint8),
     *paths("window_rows", r"kRagged.*kWindow", "materialize", copy(269, gapped), *PACKED),
     *paths("shifted", r"kShifted", "materialize", copy(269), *PACKED, out=misaligned),
@@ -68,7 +68,7 @@ COPIES = (
         "two_rows",  # a pack spans at most two rows, whose places take long to work out
         r"kTwoRows",
         "materialize",
-        lambda make, n: Sample(make((5 * n, 6, 7, 19), gapped)[:, 1:, 1:]),
+        lambda make, n: Sample(make((9 * n, 6, 7, 19), gapped)[:, 1:, 1:]),
         uint8,
         float32,
     ),
@@ -80,7 +80,7 @@ COPIES = (
         uint8,
         out=gapped,
     ),
-    *paths("short_rows", r"kScattered", "materialize", copy(3, gapped, rows=999), bfloat16),
+    *paths("short_rows", r"kScattered", "materialize", copy(3, gapped, rows=1999), bfloat16),
     *paths("scatter", r"Stream<\w+, kEven, 1,", "materialize", copy(269), bfloat16, out=stepped),
     *paths("narrow_packs", r"kEven, [12],", "materialize", copy(6), bfloat16, out=ordered(gap=2)),
 )
@@ -125,12 +125,16 @@ CONCATENATIONS = (
     *paths(
         "concat_odd", r"kRagged.*Concatenated.*kWindow", "concat", join(269, 531, 1, 290), *PACKED
     ),
+    *paths(
+        "concat_spare_pieces", r"Concatenated<\w+, 2, 0, 16, 16", "concat", join(9, 70, 3, 41, 1)
+    ),
+    *paths("concat_shallow_search", r"2, 0, 64, 64", "concat", join(8, *[32] * 18), bfloat16),
     *paths("concat_short", r"Concatenated", "concat", join(1, 2, 3), bfloat16, complex128),
     *paths(
         "concat_shifted", r"kShifted.*Concatenated", "concat", join(269, 64), bfloat16, out=gapped
     ),
     *paths(
-        "concat_strided", r"Concatenated.*kScattered", "concat", join(40, 33, layout=transposed)
+        "concat_strided", r"Concatenated.*kScattered", "concat", join(50, 45, 31, layout=transposed)
     ),
     *paths(
         "concat_one_strided",  # too small a part to give up packs for the others
@@ -156,10 +160,18 @@ CONCATENATIONS = (
 PADS = (
     *paths("pad_even", r"kEven.*Padded", "pad_constant", pad("constant", (16, 32, 1, 2)), bfloat16),
     *paths("pad_odd", r"Padded.*kWindow", "pad_constant", pad("constant", (3, 2, 0, 1)), *PACKED),
-    *paths("pad_rows", r"Padded.*kTwoRows", "pad_constant", pad("constant", (3, 2), 19), uint8),
+    *paths(
+        "pad_rows", r"Padded.*kTwoRows", "pad_constant", pad("constant", (3, 2), 19, rows=31), uint8
+    ),
     *paths("pad_crop", r"Padded", "pad_constant", pad("constant", (-3, 2, 2, -1)), complex128),
     *paths("pad_shifted", r"kShifted.*Padded", "pad_constant", pad("constant", (1, 1)), out=gapped),
-    *paths("pad_short", r"Padded.*kScattered", "pad_constant", pad("constant", (0, 1), 3), uint8),
+    *paths(
+        "pad_short",
+        r"Padded.*kScattered",
+        "pad_constant",
+        pad("constant", (0, 1), 3, rows=199),
+        uint8,
+    ),
     *(
         path
         for mode in ("reflect", "replicate", "circular")
@@ -192,7 +204,7 @@ PADS = (
         "pad_channels_last",
         r"Padded.*kTwoRows",
         "pad_reflect",
-        lambda make, n: Sample(make((2 * n, 3, 9, 11), channels_last), (2, 1, 1, 2), "reflect"),
+        lambda make, n: Sample(make((9 * n, 3, 9, 11), channels_last), (2, 1, 1, 2), "reflect"),
     ),
 )
 

@@ -13,6 +13,8 @@ import singe_ops
 from benchmarks.harness.workloads import WORKLOADS
 from benchmarks.harness.workloads.table import Large
 from singe_ops import _native, plan
+from tests.support import plans
+from tests.table import Sample
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -45,8 +47,8 @@ def test_a_function_that_is_not_fused_changes_nothing(function):
 
 def test_real_tensors_plan_as_meta_ones(device):
     real = torch.ones(300, 200, dtype=torch.bfloat16, device=device)
-    plans = [plan("add", x[1:, 3:], x[:-1, :-3], arch="sm_80") for x in (real, meta(300, 200))]
-    assert plans[0] == plans[1]
+    both = [plan("add", x[1:, 3:], x[:-1, :-3], arch="sm_80") for x in (real, meta(300, 200))]
+    assert both[0] == both[1]
 
 
 def test_summary():
@@ -78,6 +80,27 @@ def test_the_architecture_decides_the_grid():
     small, large = (plan("sum", meta(1 << 28), arch=arch) for arch in ("sm_75", "sm_100"))
     assert (small.arch, large.arch) == ("sm_75", "sm_100")
     assert small.launches[0].blocks < large.launches[0].blocks
+
+
+def test_a_multiprocessor_with_fewer_threads_is_full_sooner():
+    """A thread takes several packs only once every thread has one."""
+    halves = Sample([meta(1 << 19, dtype=torch.float32)] * 2, 0)
+    roomy, tight = (
+        plans.variants(singe_ops.concat, halves, plans.H100._replace(threads_per_multiprocessor=n))
+        for n in (2048, 1536)
+    )
+    assert roomy[0].startswith("Stream<Program, kEven, 1, 1,")
+    assert tight[0].startswith("Stream<Program, kEven, 1, 2,")
+
+
+def test_an_l2_in_one_piece_holds_a_larger_mask():
+    masked = Sample(meta(64, 3072, 3072), meta(3072, 3072, dtype=torch.bool), 0)
+    halved, whole = (
+        plans.variants(singe_ops.masked_fill, masked, plans.H100._replace(architecture=number))
+        for number in (90, 89)
+    )
+    assert "kResident" not in halved[0]
+    assert "kResident" in whole[0]
 
 
 def test_alignment_comes_from_the_address():

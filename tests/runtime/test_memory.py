@@ -13,7 +13,7 @@ from tests.support.processes import run_python
 
 def test_the_plans_of_long_concats_are_not_all_kept():
     pieces = [torch.empty(3, device="meta") for _ in range(4000)]
-    torch.ops._singe.begin_plan(90, 132, 50 << 20)
+    torch.ops._singe.begin_plan(90, 132, 50 << 20, 2048)
     before = malloc_bytes()
     try:
         for length in range(1, 120):

@@ -68,7 +68,7 @@ def test_an_early_nvrtc_that_torch_did_not_load_compiles(tmp_path):
 
 
 def compile_for(architecture):
-    with DryRun(Gpu(architecture, 100, 1 << 20)) as dry_run:
+    with DryRun(Gpu(architecture, 100, 1 << 20, 2048)) as dry_run:
         singe_ops.add(torch.empty(64, device="meta"), 1)
     dry_run.compile()
 

@@ -1,18 +1,11 @@
 """Asks the planner what a call would launch on a given GPU, with no need for one."""
 
-from typing import NamedTuple
-
 import torch
 
+from singe_ops._plan.dry_run import Gpu
 
-class Gpu(NamedTuple):
-    architecture: int
-    multiprocessors: int
-    l2_bytes: int
-
-
-EMULATED = Gpu(90, 2, 2 << 17)
-H100 = Gpu(90, 132, 50 << 20)
+EMULATED = Gpu(90, 2, 2 << 17, 2048)
+H100 = Gpu(90, 132, 50 << 20, 2048)
 
 
 def variants(function, sample, gpu):
