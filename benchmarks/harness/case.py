@@ -60,6 +60,11 @@ class Case:
     args: Args
 
     @cached_property
+    def inputs(self) -> list[Tensor]:
+        """The views that the op must read."""
+        return tensors_in(self.op.reads(*self.args) if self.op.reads else self.args)
+
+    @cached_property
     def outputs(self) -> list[Tensor]:
         """Meta tensors with the sizes and dtypes of torch's results."""
         return tensors_in(self.op.eager(*self.args))
@@ -67,8 +72,7 @@ class Case:
     @cached_property
     def nbytes(self) -> int:
         """The bytes that must move: each distinct input byte once, each output byte once."""
-        inputs = self.op.reads(*self.args) if self.op.reads else self.args
-        return distinct_bytes([inputs, self.outputs])
+        return distinct_bytes([self.inputs, self.outputs])
 
     def random_args(self, device: str = "cuda", seed: int = 0) -> Args:
         """The arguments, with each meta tensor replaced by a random one of the same layout."""

@@ -39,9 +39,13 @@ def measure(
     *,
     host: bool = False,
     budget_us: float = timing.DEFAULT_BUDGET_US,
+    floor_bytes: int | None = None,
 ) -> Result:
-    """Checks the case, then times singe, the peers and the floor. Failure is part of the result."""
-    result = Result(name, str(case), case.nbytes)
+    """Checks the case, then times singe, the peers and the floor. Failure is part of the result.
+
+    The floor moves `floor_bytes`, or else the case's distinct bytes.
+    """
+    result = Result(name, str(case), floor_bytes or case.nbytes)
     with result.recording_errors():
         contenders = {each: CONTENDERS[each](case.op) for each in (SINGE, *peers)}
         if COMPILED in contenders:
@@ -51,7 +55,7 @@ def measure(
                 check(contender, function, case)
 
         sets = timing.input_sets(case)
-        result.device_us[FLOOR] = timing.floor_time(case.nbytes, budget_us)
+        result.device_us[FLOOR] = timing.floor_time(result.nbytes, budget_us)
         for contender, function in contenders.items():
             result.device_us[contender] = timing.device_time(function, sets, budget_us)
         if host:

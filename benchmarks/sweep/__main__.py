@@ -10,6 +10,7 @@ from benchmarks.harness.case import Case
 from benchmarks.harness.measure import measure, precompile
 from benchmarks.harness.result import EAGER, Result
 from benchmarks.sweep import LARGE, MIDDLE, Band, name_cases
+from benchmarks.sweep.sectors import sector_bytes
 from benchmarks.sweep.summary import format_summary, format_worst_cases, summarize
 
 # For each of singe, eager and the floor. Hundreds of cases average out what noise this leaves.
@@ -24,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     precompile(cases.values())
     results: dict[str, list[Result]] = {}
     for done, (name, case) in enumerate(cases.items(), 1):
-        result = measure(name, case, [EAGER], budget_us=_BUDGET_US)
+        result = measure(name, case, [EAGER], budget_us=_BUDGET_US, floor_bytes=sector_bytes(case))
         results.setdefault(_family_of(name), []).append(result)
         output.report_progress(done, len(cases), result)
 
