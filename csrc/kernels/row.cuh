@@ -19,6 +19,7 @@ namespace singe {
 struct alignas(8) RowShape {
   Index rows, slots_per_row;  // the one on the packed side counts packs
   u32 lane_bits;              // log2 of the threads that share a row
+  u32 groups_of_cluster;      // or of a block, so that one kernel serves blocks of any size
   u32 groups;                 // that take the rows in turn, if an output is summed
 };
 
@@ -61,9 +62,9 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kRowInvariant, List<In...
   struct Written : Out::template Result<kLanes>... {};
 
   SINGE_FN void run() const {
-    const Index group =
-        Index(block_index() / kClusterBlocks) * (kClusterBlocks * kThreads >> lane_bits) +
-        (thread_in_cluster() / kSpacing >> lane_bits) * kSpacing + thread_index() % kSpacing;
+    const Index group = Index(block_index() / kClusterBlocks) * groups_of_cluster +
+                        (thread_in_cluster() / kSpacing >> lane_bits) * kSpacing +
+                        thread_index() % kSpacing;
     Written sums = {};
     wait_for_previous_kernel();
     if constexpr ((kIsSummed<Out> || ...)) {

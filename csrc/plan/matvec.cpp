@@ -45,6 +45,7 @@ void add_shared_vectors(Launch& launch, const Matvec& m) {
   launch.put_index(m.vector_count);
   launch.put_index(slots);
   launch.put_index(std::countr_zero(unsigned(lanes)), true);
+  launch.put_index(launch.threads / lanes, true);
   launch.put_index(0, true);
   std::vector<Access> access;
   for (const Operand& input : prologue.inputs())

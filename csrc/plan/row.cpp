@@ -40,6 +40,10 @@ int threads_for(int64_t slots, int slots_each, int most = kMaxThreads) {
   return std::min<uint64_t>(std::bit_ceil(uint64_t(divide_up(slots, slots_each))), most);
 }
 
+int row_rank(const Problem& problem) {
+  return std::ranges::count(problem.dims, Role::kRow, &Dim::role);
+}
+
 bool is_summed(const Operand& output) { return output.layout == Layout::kSummed; }
 
 bool varies_along_row(const Problem& problem, const Operand& operand) {
@@ -136,6 +140,117 @@ int row_invariant_inputs(const Problem& problem) {
   return bits;
 }
 
+// Rows go by in a transposed operand's order, or else the output's. The row itself stays first.
+// The dims that a sum keeps come next, so that all the rows of a group belong to one result.
+void order_rows(Problem& problem, const Operand* transposed, const Operand* summed) {
+  View order = (transposed ? *transposed : problem.outputs()[0]).view;
+  for (int dim = 0; summed && dim < problem.rank(); ++dim) {
+    const int64_t kept = summed->view.strides[dim];
+    order.strides[dim] = kept ? kept : order.strides[dim] + problem.elements();
+  }
+  std::fill_n(order.strides.begin(), row_rank(problem), 1);
+  simplify(problem, order);
+}
+
+// How a problem is cut into packs. They follow the outputs, so that stores are whole.
+struct Packing {
+  bool sums, has_transposed;
+  bool across;       // a pack has one element of each of its rows
+  int side_by_side;  // the neighbouring rows that a block takes together
+  int width = 1, widest = 1;
+  bool is_small = false, is_rounded = false;
+
+  int rows_of_pack() const { return across ? width : 1; }
+  int64_t slots(const Problem& problem) const {
+    return problem.row_length() * rows_of_pack() / width;
+  }
+};
+
+// A small problem has only two widths, and a rounded one three, so that a growing row compiles few
+// kernels.
+void choose_width(Packing& packing, const Problem& problem, const Target& target) {
+  const int widest = packing.widest =
+      widest_pack(*problem.program, problem.operands, problem.dims[0].size);
+  int& width = packing.width;
+  width = aligned_width(problem, packing.across ? std::min(widest, packing.side_by_side) : widest);
+  packing.is_small =
+      !packing.sums && problem.elements() < int64_t(target.multiprocessors) * kMaxThreads * widest;
+  if (width == widest) return;
+  packing.is_rounded = !packing.sums && !packing.has_transposed && !packing.across &&
+                       takes_rounded_shape(problem, target);
+  width = packing.is_small ? 1 : packing.is_rounded ? std::min(width, 2) : width;
+}
+
+// Whether each thread of a cluster can hold `kClusterLanes` elements, and needs to.
+bool suits_longer_shares(const Problem& problem, const Packing& packing, int most_blocks) {
+  const auto varies = [&](const Operand& input) {
+    return input.moves_packs() && varies_along_row(problem, input);
+  };
+  const int64_t length = problem.row_length();
+  return length > kLongestRowOfBlock && length <= most_blocks * kClusterThreads * kClusterLanes &&
+         !packing.is_small && packing.width == packing.widest &&
+         std::ranges::count_if(problem.inputs(), varies) == 1 &&
+         largest_element(problem.operands) <= 4;
+}
+
+// The elements that a thread should hold, if the problem is not small.
+int elements_of_thread(const Problem& problem, const Packing& packing, int most_blocks) {
+  if (suits_longer_shares(problem, packing, most_blocks)) return kClusterLanes;
+  if (packing.sums) return kSummingLanes;
+  if (packing.across || most_blocks > 1) return kMaxLanes;
+  if (packing.side_by_side > 1) return kGatheredLanes;
+  const int packs = packs_of_thread(problem, packing.width, packing.widest);
+  return std::min(packs * packing.widest, kMaxLanes);
+}
+
+// A row group has `lanes` threads, `spacing` apart, and each holds `unroll` packs.
+struct RowGroup {
+  int lanes, spacing, unroll;
+};
+
+// Also sets the launch's block and cluster.
+RowGroup choose_row_group(Launch& launch, const Problem& problem, const Packing& packing,
+                          const Target& target) {
+  const bool small = packing.is_small, rounded = packing.is_rounded;
+  const bool is_long = problem.row_length() >= kShortestRowOfCluster && !packing.has_transposed &&
+                       !packing.across && !packing.sums;
+  const int most_blocks = is_long ? most_cluster_blocks(*problem.program, target) : 1;
+  const int least_threads = (small ? 256 : 128) << rounded;
+  // Every thread merges each row of its packs, so for wide ones fewer threads hold more each.
+  const int most_threads = packing.rows_of_pack() >= 8 && !small ? kMaxThreads / 2 : kMaxThreads;
+
+  // A small problem waits on latency, so it takes all the threads that it can use.
+  const int64_t slots = packing.slots(problem);
+  const int slots_each = !small ? elements_of_thread(problem, packing, most_blocks) / packing.width
+                         : rounded && slots > least_threads ? 4
+                                                            : 1;
+  int spacing = std::min(packing.side_by_side / packing.rows_of_pack(), kWarpSize);
+  const int lanes = threads_for(slots, slots_each, most_blocks * most_threads / spacing);
+  if (lanes == 1 && packing.across) spacing = kWarpSize;  // the same layout, but with no shuffles
+  const int step = rounded && !small ? std::max(slots_each / 4, 1) : 1;
+  const int needed = round_up(divide_up(slots, lanes), step);
+
+  const int cluster = launch.cluster_blocks =
+      lanes < kMaxThreads ? 1 : std::min(lanes / kClusterThreads, most_blocks);
+  launch.threads = std::max(lanes * spacing / cluster, least_threads);
+  if (cluster > 1) {
+    const bool holds_more = suits_longer_shares(problem, packing, most_blocks);
+    launch.resident_blocks = (holds_more ? kClusterResidentThreads : kMaxThreads) / launch.threads;
+  } else if (packing.sums) {
+    launch.resident_blocks = kSummingThreads / launch.threads;
+  } else if (small) {
+    launch.most_threads = std::max(launch.threads, 2 * least_threads);
+  }
+  return {lanes, spacing, small ? int(std::bit_ceil(unsigned(needed))) : needed};
+}
+
+int shared_bytes_of(const Program& program, const Packing& packing, RowGroup group, int cluster) {
+  if (cluster > 1) return cluster_cell_bytes(program, group.lanes);
+  if (group.lanes * group.spacing <= kWarpSize) return 0;
+  // No operand of a problem with sums lies across its rows, so its two sets of cells stay small.
+  return (1 + packing.sums) * cell_bytes(program, packing.rows_of_pack() * group.spacing);
+}
+
 void add_operands(Launch& launch, const Problem& problem, int packed_rank, bool is_general,
                   const Target& target) {
   std::vector<Access> inputs, outputs;
@@ -176,94 +291,40 @@ Launch plan_row(Problem& problem, const Target& target) {
   const Operand* transposed = find_transposed(problem, problem.operands);
   const auto summed = std::ranges::find_if(problem.outputs(), is_summed);
   const bool sums = summed != problem.outputs().end();
-  const auto row_rank = [&] { return std::ranges::count(problem.dims, Role::kRow, &Dim::role); };
+  order_rows(problem, transposed, sums ? &*summed : nullptr);
 
-  // Rows go by in a transposed operand's order, or else the output's. The row itself stays first.
-  // The dims that a sum keeps come next, so that all the rows of a group belong to one result.
-  View order = (transposed ? *transposed : problem.outputs()[0]).view;
-  for (int dim = 0; sums && dim < problem.rank(); ++dim) {
-    const int64_t kept = summed->view.strides[dim];
-    order.strides[dim] = kept ? kept : order.strides[dim] + problem.elements();
-  }
-  std::fill_n(order.strides.begin(), row_rank(), 1);
-  simplify(problem, order);
-  Launch launch("row", *problem.program, needs_wide_index(problem));
-  launch.parts[0].by_rows = true;
-  const int64_t length = problem.row_length();
-
-  // Packs follow the outputs, so that stores are whole.
   const bool across = std::ranges::all_of(
       problem.outputs(), [&](const Operand& output) { return is_transposed(problem, output); });
-  const int side_by_side = transposed ? rows_side_by_side(problem, *transposed, across, target) : 1;
-  if (across)
-    reorder(problem, order_by(problem.rank(),
-                              [&](int dim) { return problem.dims[dim].role == Role::kRow; }));
-  const int widest = widest_pack(*problem.program, problem.operands, problem.dims[0].size);
-  int width = aligned_width(problem, across ? std::min(widest, side_by_side) : widest);
-  // A small problem waits on latency, so it takes all the threads it can use. It also has only two
-  // widths, so that a growing row compiles few kernels.
-  const bool small = !sums && problem.elements() < int64_t(target.multiprocessors) * 1024 * widest;
-  if (small && width < widest) width = 1;
-  const bool rounded =
-      width < widest && !sums && !transposed && !across && takes_rounded_shape(problem, target);
-  const int least_threads = (small ? 256 : 128) << rounded;
-
-  const int rows_of_pack = across ? width : 1;
-  int spacing = std::min(side_by_side / rows_of_pack, kWarpSize);
-  const int64_t slots = length * rows_of_pack / width;
-  const int64_t row_slots = problem.elements() / (slots * width);
-  const int64_t groups = sums ? summed->view.extent : row_slots;
-  const int packs = packs_of_thread(problem, width, widest);
-  const int held = sums               ? kSummingLanes
-                   : across           ? kMaxLanes
-                   : side_by_side > 1 ? kGatheredLanes
-                                      : std::min(packs * widest, kMaxLanes);
-  // Every thread merges each row of its packs, so for wide ones fewer threads hold more each.
-  const int most_threads = rows_of_pack >= 8 && !small ? kMaxThreads / 2 : kMaxThreads;
-  const bool is_long = length >= kShortestRowOfCluster && !transposed && !across && !sums;
-  const int most_blocks = is_long ? most_cluster_blocks(*problem.program, target) : 1;
-  const auto varies = [&](const Operand& x) {
-    return x.moves_packs() && varies_along_row(problem, x);
-  };
-  const bool holds_more = length > kLongestRowOfBlock && width == widest &&
-                          length <= most_blocks * kClusterThreads * kClusterLanes &&
-                          std::ranges::count_if(problem.inputs(), varies) == 1 &&
-                          largest_element(problem.operands) <= 4;
-  const int slots_each = small ? (rounded && slots > least_threads ? 4 : 1)
-                               : (holds_more        ? kClusterLanes
-                                  : most_blocks > 1 ? kMaxLanes
-                                                    : held) /
-                                     width;
-  const int lanes = threads_for(slots, slots_each, most_blocks * most_threads / spacing);
-  if (lanes == 1 && across) spacing = kWarpSize;  // the same layout, but with no shuffles compiled
-  const int step = rounded && !small ? std::max(slots_each / 4, 1) : 1;
-  const int needed = round_up(divide_up(slots, lanes), step),
-            unroll = small ? std::bit_ceil(unsigned(needed)) : needed;
-
-  const int cluster = launch.cluster_blocks =
-      lanes < kMaxThreads ? 1 : std::min<int>(lanes / kClusterThreads, most_blocks);
-  launch.threads = std::max(lanes * spacing / cluster, least_threads);
-  launch.blocks = divide_up(groups, launch.threads * cluster / lanes) * cluster;
-  launch.width = width;
-  launch.accumulates = true;
-  launch.pack_bytes = width * largest_element(problem.operands);
-  // No operand of a problem with sums lies across its rows, so its blocks and cells stay small.
-  if (sums) launch.resident_blocks = kSummingThreads / launch.threads;
-  if (lanes * spacing > kWarpSize)
-    launch.shared_bytes = (1 + sums) * cell_bytes(*problem.program, rows_of_pack * spacing);
-  if (cluster > 1) {
-    launch.resident_blocks =
-        (holds_more && !small ? kClusterResidentThreads : kMaxThreads) / launch.threads;
-    launch.shared_bytes = cluster_cell_bytes(*problem.program, lanes);
+  Packing packing{sums, transposed != nullptr, across,
+                  transposed ? rows_side_by_side(problem, *transposed, across, target) : 1};
+  if (across) {
+    const auto is_of_row = [&](int dim) { return problem.dims[dim].role == Role::kRow; };
+    reorder(problem, order_by(problem.rank(), is_of_row));
   }
-  launch.put_index(row_slots);
+  choose_width(packing, problem, target);
+
+  Launch launch("row", *problem.program, needs_wide_index(problem));
+  launch.parts[0].by_rows = true;
+  launch.accumulates = true;
+  launch.width = packing.width;
+  launch.pack_bytes = packing.width * largest_element(problem.operands);
+  const RowGroup group = choose_row_group(launch, problem, packing, target);
+  const int cluster = launch.cluster_blocks;
+  const int groups_of_cluster = launch.threads * cluster / group.lanes;
+  const int64_t slots = packing.slots(problem), rows = problem.elements() / (slots * packing.width);
+  const int64_t groups = sums ? summed->view.extent : rows;
+  launch.blocks = divide_up(groups, groups_of_cluster) * cluster;
+  launch.shared_bytes = shared_bytes_of(*problem.program, packing, group, cluster);
+
+  launch.put_index(rows);
   launch.put_index(slots);
-  launch.put_index(std::countr_zero(unsigned(lanes)), true);
+  launch.put_index(std::countr_zero(unsigned(group.lanes)), true);
+  launch.put_index(groups_of_cluster, true);
   launch.put_index(sums ? groups : 0, true);
-  launch.spell("Row<Program, ", across ? "kKept, " : "kReduced, ", width, ", ", unroll, ", ",
-               spacing, ", ", row_invariant_inputs(problem), ", ");
-  add_operands(launch, problem, across ? problem.rank() - row_rank() : row_rank(), small && rounded,
-               target);
+  launch.spell("Row<Program, ", across ? "kKept, " : "kReduced, ", packing.width, ", ",
+               group.unroll, ", ", group.spacing, ", ", row_invariant_inputs(problem), ", ");
+  const int packed_rank = across ? problem.rank() - row_rank(problem) : row_rank(problem);
+  add_operands(launch, problem, packed_rank, packing.is_small, target);
   launch.spell(">");
   return launch;
 }

@@ -10,7 +10,7 @@ from benchmarks.stalls import count, workload
 
 # Forward, and with the backward pass, over the first 400 batches.
 KERNELS = {
-    "masked_softmax": (15, 30),
+    "masked_softmax": (9, 18),
     "concat": (8, 8),
     "sum": (2, 2),
     "rms_norm": (2, 4),
@@ -21,7 +21,7 @@ KERNELS = {
     "add": (1, 1),
     "pad": (3, 3),
     "argmax": (1, 1),
-    "all": (41, 66),
+    "all": (35, 54),
 }
 
 

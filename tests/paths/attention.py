@@ -106,9 +106,9 @@ PATHS = (
     ),
     # Each thread has idle lanes, and in the first a spare dim.
     *paths("softmax_small", r"kReduced, 1, 4,", "masked_softmax", softmax(5, 613), bfloat16),
-    *paths("softmax_rounded", r"kReduced, 1, 24,", "masked_softmax", softmax(17, 1025), bfloat16),
+    *paths("softmax_rounded", r"kReduced, 1, 12,", "masked_softmax", softmax(17, 1025), bfloat16),
     *paths(
-        "softmax_rounded_pairs", r"kReduced, 2, 12,", "masked_softmax", softmax(17, 1026), bfloat16
+        "softmax_rounded_pairs", r"kReduced, 2, 6,", "masked_softmax", softmax(17, 1026), bfloat16
     ),
     *paths("softmax_block", r"Row<", "masked_softmax", softmax(5, 4099)),
     *paths("softmax_in_passes", r"Reduce<.*Stream<", "masked_softmax", softmax(1, 262145, True)),
