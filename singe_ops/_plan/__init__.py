@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from singe_ops._ops import attention, decoding, elementwise, movement, reductions, rows
+from singe_ops._ops import attention, decoding, elementwise, losses, movement, reductions, rows
 from singe_ops._ops.catalog import OVERLOADS
 from singe_ops._plan.dry_run import DryRun, Gpu
 from singe_ops._program.graph import dtype_name
@@ -151,7 +151,7 @@ def _launch_of(fields: dict[str, Any]) -> Launch:
 
 
 def _op_named(name: str) -> Callable[..., Any]:
-    for wrappers in (attention, decoding, elementwise, movement, reductions, rows):
+    for wrappers in (attention, decoding, elementwise, losses, movement, reductions, rows):
         if name in OVERLOADS and not name.startswith("_") and hasattr(wrappers, name):
             function: Callable[..., Any] = getattr(wrappers, name)
             return function

@@ -167,6 +167,15 @@ def test_tensors_on_two_devices():
         plan("add", torch.ones(4, device="cuda:0"), torch.ones(4))
 
 
+def test_every_op_can_be_named():
+    for name in filter(lambda name: hasattr(torch.ops.singe, name), singe_ops.__all__):
+        with pytest.raises(TypeError, match="missing"):
+            plan(name)
+    logits, target = meta(4, 9), torch.zeros(4, dtype=torch.long, device="meta")
+    by_name = plan("cross_entropy", logits, target)
+    assert by_name.launches == plan(singe_ops.cross_entropy, logits, target).launches != ()
+
+
 def test_unknown_names():
     with pytest.raises(ValueError, match="the name of an op, but got 'matmul'"):
         plan("matmul", meta(4))
