@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from singe_ops._transformers.known_code import UnrecognisedError, require
-from singe_ops._transformers.loss import patch_losses, unpatch_losses
+from singe_ops._transformers.loss import class_with_logits, patch_losses, unpatch_losses
 from singe_ops._transformers.norm import Norm
 from singe_ops._transformers.replacement import Patched, Replacement, replace, restore
 from singe_ops._transformers.report import PatchReport
@@ -69,10 +69,9 @@ def patch(model: nn.Module, *, graphs: bool = True, keep_logits: bool = True) ->
 
 def unpatch(model: nn.Module) -> None:
     """Undoes `patch`. It does nothing to a model that is not patched."""
-    unpatch_losses(model)
     patched = {name: m for name, m in model.named_modules() if isinstance(m, Patched)}
     for name, module in patched.items():
-        if module.stock not in type(module).__bases__:
+        if module.stock not in class_with_logits(type(module)).__bases__:
             raise RuntimeError(
                 f"singe_ops.unpatch: {name or 'the model'} became a {type(module).__name__} after "
                 "it was patched. Undo that first."
@@ -82,6 +81,7 @@ def unpatch(model: nn.Module) -> None:
                 f"singe_ops.unpatch: the patched class of {name} was given another forward, which "
                 "would be lost. Undo that first."
             )
+    unpatch_losses(model)
     for module in patched.values():
         restore(module)
 

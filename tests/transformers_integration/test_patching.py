@@ -78,11 +78,14 @@ def test_patching_twice_and_unpatching(family):
 
 def test_unpatch_refuses_to_discard_a_later_change_of_class():
     _, patched = stock_and_patched()
+    singe_ops.patch(patched, keep_logits=False)
     torch.nn.utils.parametrize.register_parametrization(
         patched.model.norm, "weight", torch.nn.Tanh()
     )
     with pytest.raises(RuntimeError, match=r"model\.norm became a Parametrized"):
         singe_ops.unpatch(patched)
+    tokens = batch()["input_ids"]
+    assert patched.train()(tokens, labels=tokens).logits is None  # Nothing has been undone.
 
 
 def test_state_and_saved_files_are_stock(tmp_path):
