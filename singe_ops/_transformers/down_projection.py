@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from singe_ops._fuse import fuse
 from singe_ops._transformers.autocast import autocast_dtype
+from singe_ops._transformers.linear import as_rows
 from singe_ops._transformers.projection import Gate, gated
 
 
@@ -45,14 +46,14 @@ class _GateAndProject(torch.autograd.Function):
         if residual is None:
             return nn.functional.linear(hidden, weight)
         ctx.mark_dirty(residual)
-        residual.view(-1, len(weight)).addmm_(hidden.flatten(0, -2), weight.T)
+        as_rows(residual).addmm_(as_rows(hidden), weight.T)
         return residual
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         gate, up, weight = ctx.saved_tensors
         of_gate, of_up, hidden = _differentiate_gate(gradient @ weight, gate, up, ctx.activation)
-        of_weight = gradient.reshape(-1, len(weight)).T @ hidden.reshape(-1, weight.shape[1])
+        of_weight = as_rows(gradient).T @ as_rows(hidden)
         return gradient if ctx.needs_input_grad[0] else None, of_gate, of_up, of_weight, None
 
 

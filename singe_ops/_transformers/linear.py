@@ -13,6 +13,11 @@ LINEAR_CODE = Guard(Function(nn.Linear, "forward"), Function(nn.functional, "lin
 """No layer is plain until this has been checked."""
 
 
+def as_rows(x: Tensor) -> Tensor:
+    """The matrix that a linear layer takes `x` for, which may be a single vector or empty."""
+    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
 def is_plain_linear(module: Any) -> bool:
     """Not if it has an adapter or a hook, or a weight that is quantised, sharded or offloaded."""
     return (

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from singe_ops._transformers.autocast import autocast_dtype
 from singe_ops._transformers.guard import Function, Guard
-from singe_ops._transformers.linear import is_plain_linear
+from singe_ops._transformers.linear import as_rows, is_plain_linear
 from singe_ops._transformers.replacement import is_unobserved
 from singe_ops._transformers.transforms import is_transformed
 
@@ -33,7 +33,7 @@ def call_projection(projection: Any, x: Tensor) -> Any:
     if down.dtype != x.dtype and not (down.dtype == torch.float32 and autocast_dtype(x)):
         return projection(x)
 
-    rows = x.flatten(0, -2)
+    rows = as_rows(x)
     result = nn.functional.linear(rows, base.weight, base.bias)
     # Selective checkpointing, which is such a mode, may keep the result of a matmul.
     add = result.addmm if torch._C._len_torch_dispatch_stack() else result.addmm_

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from singe_ops._transformers.autocast import autocast_dtype
-from singe_ops._transformers.linear import is_plainly_trained
+from singe_ops._transformers.linear import as_rows, is_plainly_trained
 from singe_ops._transformers.lora import call_projection
 
 
@@ -33,7 +33,7 @@ class _ProjectEach(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
         x, *weights = ctx.saved_tensors
-        rows, flat = x.flatten(0, -2), [each.flatten(0, -2) for each in gradients]
+        rows, flat = as_rows(x), list(map(as_rows, gradients))
         of_x = (flat[0] @ weights[0]).to(x.dtype)  # Autocast may be on by now.
         for gradient, weight in zip(flat[1:], weights[1:], strict=True):
             of_x.addmm_(gradient, weight)

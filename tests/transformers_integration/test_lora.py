@@ -14,6 +14,7 @@ from tests.support.backends import on
 from tests.transformers_integration.models import (
     LAYERS,
     Dispatched,
+    assert_close,
     assert_same_training_step,
     batch,
     doubled,
@@ -35,6 +36,19 @@ def scaled_matmuls(model, inputs):
     with Dispatched() as dispatched:
         model(**inputs)
     return dispatched.counts["aten::addmm"]
+
+
+@pytest.mark.parametrize("has_adapters", [False, True])
+@pytest.mark.parametrize("shape", [(32,), (0, 32), (2, 1, 3, 32)])
+def test_an_mlp_takes_what_a_linear_layer_takes(shape, has_adapters):
+    def run(model):
+        mlp = (adapted(model) if has_adapters else model).get_decoder().layers[0].mlp
+        result, trained = mlp(x), [each for each in mlp.parameters() if each.requires_grad]
+        return result, torch.autograd.grad(result.sin().sum(), [x, *trained])
+
+    x = torch.randn(shape, requires_grad=True)
+    stock, model = stock_and_patched()
+    assert_close(run(model), run(stock))
 
 
 @on("portable", "cuda")
