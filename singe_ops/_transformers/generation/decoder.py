@@ -85,7 +85,6 @@ class Decoder:
         return logits
 
     def _run_and_capture(self, model: Any) -> Tensor:
-        """Running a step again only writes the same keys and values again."""
         before = snapshot(model)
         logits = self._run(model)
         if snapshot(model) != before:

@@ -13,16 +13,23 @@ from torch import Tensor
 # In torch 2.11, no other thread may capture or draw random numbers during a capture.
 capture_lock = threading.Lock()
 
+_MIN_FREE_SHARE = 1 / 32
+
 
 class Graph:
-    """`work`, captured. It runs once more beforehand, and must not mind that."""
+    """`work`, captured. This thread must have run it before, on another stream."""
 
     def __init__(self, work: Callable[[], Tensor], device: torch.device) -> None:
         current, side = torch.cuda.current_stream(device), _side_stream(device, "capture")
         with capture_lock, torch.cuda.stream(side):
+            free, total = torch.cuda.mem_get_info(device)
+            if free < total * _MIN_FREE_SHARE:  # A capture cannot reclaim cached memory.
+                torch.cuda.empty_cache()
             side.wait_stream(current)
             try:
-                work()  # What a stream allocates once, as cuBLAS does, stays out of the graph.
+                # In torch 2.14, destroying any graph frees its stream's cuBLAS workspace. So one is
+                # destroyed now, and the next allocates a workspace in its own pool, which it keeps.
+                _capture_and_destroy()
                 self._graph, self._result = _capture(work)
             finally:
                 current.wait_stream(side)
@@ -84,8 +91,15 @@ def _end(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
         with contextlib.suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
             torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
-        sound = torch.cuda.CUDAGraph()  # Only the end of a sound capture resets the generator.
-        _begin(sound, None)
-        torch.zeros(1, device="cuda")
-        sound.capture_end()
+        _capture_and_destroy()  # Only the end of a sound capture resets the generator.
         raise
+
+
+def _capture_and_destroy() -> None:
+    graph = torch.cuda.CUDAGraph()
+    try:
+        _begin(graph, None)
+        torch.zeros(1, device="cuda")  # torch warns of an empty graph.
+    finally:
+        if torch.cuda.is_current_stream_capturing():
+            graph.capture_end()

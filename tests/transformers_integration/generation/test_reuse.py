@@ -11,6 +11,7 @@ import torch
 import singe_ops
 from singe_ops._transformers.causal_lm import CausalLM
 from singe_ops._transformers.generation import decoder
+from singe_ops._transformers.generation.graph import Graph
 from tests.support.processes import run_python
 from tests.transformers_integration.generation.support import (
     LowRank,
@@ -203,7 +204,7 @@ def test_two_threads_at_once(device, steps, small_caches):
 
 @on_devices
 @pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError, ValueError])
-@pytest.mark.parametrize("call", [1, 2, 3], ids=["first step", "warm-up", "capture"])
+@pytest.mark.parametrize("call", [1, 2], ids=["first step", "capture"])
 def test_an_error_midway_leaves_the_model_usable(device, check, monkeypatch, error, call):
     def failing(*args):
         calls.append(original(*args))
@@ -246,6 +247,32 @@ torch.cuda.empty_cache()
     failed, sound = run_python(script).strip().splitlines()[-2:]
     assert "cannot be captured" in failed
     assert "one CUDA graph" in sound
+
+
+@pytest.mark.cuda
+def test_a_graph_outlives_others_that_use_cublas():
+    def work():  # So long a sum is split, and its parts go through the workspace.
+        return x @ x.T
+
+    x = torch.randint(-1, 2, (32, 1 << 17), device="cuda").float()
+    work()
+    graphs = [Graph(work, x.device) for _ in range(3)]
+    del graphs[::2]
+    torch.cuda.empty_cache()
+    bystanders = [torch.zeros(1 << 23, device="cuda") for _ in range(4)]
+    assert torch.equal(graphs[0].replay().cpu(), x.cpu() @ x.cpu().T)
+    assert not any(each.any() for each in bystanders)
+
+
+@pytest.mark.cuda
+def test_cached_memory_is_given_up_for_a_capture_on_a_full_gpu(monkeypatch):
+    x = torch.ones(4, device="cuda").neg()
+    torch.cuda.empty_cache()
+    torch.empty(1 << 29, dtype=torch.uint8, device="cuda")
+    reserved = torch.cuda.memory_reserved()
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 1 << 30))
+    assert Graph(x.neg, x.device).replay().eq(1).all()
+    assert torch.cuda.memory_reserved() < reserved
 
 
 @pytest.mark.cuda
