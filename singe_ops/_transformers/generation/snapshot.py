@@ -10,6 +10,13 @@ import torch
 from torch import Tensor, nn
 
 _PLAIN = (type(None), bool, int, str, torch.dtype, torch.device)
+# They choose the kernels of projections that go through cuBLAS.
+_MATMUL_SETTINGS = (
+    "fp32_precision",
+    "allow_fp16_accumulation",
+    "allow_fp16_reduced_precision_reduction",
+    "allow_bf16_reduced_precision_reduction",
+)
 _HOOK_ATTRIBUTES = frozenset(name for name in vars(nn.Module()) if "hook" in name)
 
 
@@ -18,6 +25,7 @@ def snapshot(model: Any) -> list[object]:
     stack = model.body().stack
     # The rotary embedding runs outside the graph, and may change its values at every step.
     facts: list[object] = [{buffer.shape for buffer in stack.rotary_emb.buffers()}]
+    facts += (getattr(torch.backends.cuda.matmul, name) for name in _MATMUL_SETTINGS)
     _describe([model.config, stack, model.lm_head], facts, {id(stack.rotary_emb)})
     return facts
 

@@ -167,6 +167,21 @@ def test_peft_adapters(device, check, captures):
 
 
 @on_devices
+def test_a_graph_in_tf32_does_not_outlast_that_setting(device, check, captures):
+    stock, patched = stock_and_patched(device=device)
+    for model in (stock, patched):
+        wrap(model, PROJECTION, LowRank)
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        outcome(patched, batch(device), max_new_tokens=3)
+    finally:
+        matmul.fp32_precision = before
+    check(patched, stock, batch(device))
+    assert len(captures) == 2
+
+
+@on_devices
 def test_in_and_out_of_inference_mode(device, check):
     stock, patched = stock_and_patched(device=device)
     for is_on in (True, False, True):
