@@ -12,7 +12,7 @@ from torch import Tensor
 
 from singe_ops._fuse import fuse
 from singe_ops._transformers.body import Body
-from singe_ops._transformers.generation import decoder, loop, obstacles
+from singe_ops._transformers.generation import loop, obstacles, pool
 from singe_ops._transformers.generation.cache import GraphCache
 from singe_ops._transformers.known_code import UnrecognisedError
 from singe_ops._transformers.loss import class_with_logits
@@ -55,7 +55,7 @@ class CausalLM(Patched):
         return super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def release(self) -> None:
-        decoder.release(self)
+        pool.release(self)
 
     def has_patched_forward(self) -> bool:
         return class_with_logits(type(self)).forward is self.stock.forward

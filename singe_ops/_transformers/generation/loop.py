@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from singe_ops._transformers.generation.decoder import borrow_decoder
 from singe_ops._transformers.generation.picking import TokenPicker
+from singe_ops._transformers.generation.pool import borrow_decoder
 from singe_ops._transformers.generation.stopping import StopCheck
 
 # transformers renamed it.

@@ -2,7 +2,7 @@
 
 import torch
 
-from singe_ops._transformers.generation import decoder
+from singe_ops._transformers.generation import pool
 from tests.support.backends import on
 from tests.transformers_integration.models import CACHE, assert_close
 
@@ -64,4 +64,4 @@ def assert_same_cache(actual, expected):
 
 
 def kept_decoders(model):
-    return list(decoder._kept[model][1].values()) if model in decoder._kept else []
+    return list(pool._kept[model][1].values()) if model in pool._kept else []

@@ -10,7 +10,7 @@ import torch
 
 import singe_ops
 from singe_ops._transformers.causal_lm import CausalLM
-from singe_ops._transformers.generation import decoder
+from singe_ops._transformers.generation import pool
 from singe_ops._transformers.generation.graph import Graph
 from tests.support.processes import run_python
 from tests.transformers_integration.generation.support import (
@@ -210,8 +210,8 @@ def test_two_threads_at_once(device, steps, small_caches):
     stock, patched = stock_and_patched(device=device)
     barrier = threading.Barrier(2)
     requests = [batch(device), batch(device, length=12)]
-    with ThreadPoolExecutor(2) as pool:
-        calls = [pool.submit(generate, patched, x, logits_processor=[in_step]) for x in requests]
+    with ThreadPoolExecutor(2) as threads:
+        calls = [threads.submit(generate, patched, x, logits_processor=[in_step]) for x in requests]
     assert steps
     for call, inputs in zip(calls, requests, strict=True):
         assert torch.equal(call.result(), generate(stock, inputs))
@@ -325,6 +325,6 @@ def test_kept_memory_is_bounded(steps, monkeypatch):
     for rows in range(1, 7):
         outcome(patched, {"input_ids": torch.full((rows, 3), 5)}, max_new_tokens=2)
     assert len(kept_decoders(patched)) == 4
-    monkeypatch.setattr(decoder, "_memory_of", lambda device: 1000)
+    monkeypatch.setattr(pool, "_memory_of", lambda device: 1000)
     outcome(patched, batch(), max_new_tokens=2)
     assert not kept_decoders(patched)
