@@ -10,7 +10,7 @@ PACKAGE = ROOT / "singe_ops"
 
 # A part of the package may import only from earlier layers.
 LAYERS = [
-    "_native _unobserved",
+    "_native _transforms _unobserved",
     "_program",
     "_ops",
     "_fuse _plan nn",

@@ -13,7 +13,7 @@ from singe_ops._program.graph import Node, Output, Program
 from singe_ops._program.lowering import lower
 from singe_ops._program.text import write
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh"]
+Gate: TypeAlias = Literal["silu", "gelu", "gelu_tanh"]
 
 # Past this many vectors a product is no longer bound by memory alone, and torch's matmul is faster.
 MOST_VECTORS = 16
@@ -35,7 +35,7 @@ def project(
     biases: Sequence[Tensor | None],
     *,
     norm: Norm | None = None,
-    gate: Activation | None = None,
+    gate: Gate | None = None,
     residual: Tensor | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -67,7 +67,7 @@ def project_by_experts(
     biases: Sequence[Tensor | None],
     *,
     norm: Norm | None = None,
-    gate: Activation | None = None,
+    gate: Gate | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """As `project`, with each of the `G` listed `experts`, as `[G, B, N]`. Only those are read.
@@ -123,7 +123,7 @@ def _copy(dtype: torch.dtype) -> str:
 
 @functools.cache
 def _epilogue(
-    product: torch.dtype, gate: Activation | None, residual: torch.dtype | None, result: torch.dtype
+    product: torch.dtype, gate: Gate | None, residual: torch.dtype | None, result: torch.dtype
 ) -> str:
     nodes: list[Node] = []
 

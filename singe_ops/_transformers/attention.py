@@ -105,7 +105,7 @@ class Attention(Replacement):
 
     @classmethod
     def called_children(cls) -> list[str]:
-        return [*cls._projections(), "o_proj", *(_NORMS if cls.variant.norms else ())]
+        return [*cls.input_projections(), "o_proj", *(_NORMS if cls.variant.norms else ())]
 
     def caveat(self) -> str | None:
         if caveat := super().caveat():
@@ -174,7 +174,7 @@ class Attention(Replacement):
     ) -> Tensor:
         """`residual + self(norm(x))`, for `x` of `[B, hidden]`. It adds the token to `cache`."""
         children, norms = self._modules, self.variant.norms
-        projections = (children[name] for name in self._projections())
+        projections = (children[name] for name in self.input_projections())
         q, k, v = self._unpacked(project(x, *projections, norm=norm))
         head_norms = {}
         if norms == "projection":
@@ -212,7 +212,7 @@ class Attention(Replacement):
         return project(attended.flatten(1), children["o_proj"], residual=residual)[0]
 
     @classmethod
-    def _projections(cls) -> tuple[str, ...]:
+    def input_projections(cls) -> tuple[str, ...]:
         return ("qkv_proj",) if cls.variant.is_packed else ("q_proj", "k_proj", "v_proj")
 
     def _unpacked(self, projected: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -226,7 +226,9 @@ class Attention(Replacement):
     def _heads(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, as `[B, H, S, D]`."""
         children = self._modules
-        q, k, v = self._unpacked(project_each([children[name] for name in self._projections()], x))
+        q, k, v = self._unpacked(
+            project_each([children[name] for name in self.input_projections()], x)
+        )
         if self.variant.norms is None:
             return self._heads_first(q), self._heads_first(k), self._heads_first(v)
         q, k = self._normed_heads(children["q_norm"], q), self._normed_heads(children["k_norm"], k)

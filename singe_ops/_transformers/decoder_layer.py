@@ -76,10 +76,10 @@ class DecoderLayer(Replacement):
             normed = x = x + attended
         elif dtype := _narrow_input_dtype(mlp, norm, x):
             normed, x = norm.narrowed(dtype, x, attended)
-        elif _is_unseen(norm, Norm) and norm.can_add(attended, x):
+        elif _may_fuse(norm, Norm) and norm.can_add(attended, x):
             normed, x = norm.norm_and_sum(attended, x)
             ends_plainly = not (variant.after_mlp or variant.scales_branches)
-            if ends_plainly and not variant.mlp_returns_scores and _is_unseen(mlp, GatedMLP):
+            if ends_plainly and not variant.mlp_returns_scores and _may_fuse(mlp, GatedMLP):
                 return mlp.add_onto(x, normed)
         else:
             x = x + attended
@@ -134,7 +134,7 @@ class DecoderLayer(Replacement):
 GemmaDecoderLayer = DecoderLayer  # Pickles of earlier releases name it.
 
 
-def _is_unseen(module: Any, kind: type[Replacement]) -> bool:
+def _may_fuse(module: Any, kind: type[Replacement]) -> bool:
     return isinstance(module, kind) and module.may_be_fused_away()
 
 
@@ -148,11 +148,11 @@ def _narrow_input_dtype(branch: Any, norm: Any, x: Tensor) -> torch.dtype | None
     if x.dtype != torch.float32 or torch.compiler.is_compiling():  # Inductor fuses the casts.
         return None
     dtype = autocast_dtype(x)
-    if dtype is None or not _is_unseen(norm, Norm):
+    if dtype is None or not _may_fuse(norm, Norm):
         return None
-    if _is_unseen(branch, Attention):
-        names = branch._projections()
-    elif _is_unseen(branch, GatedMLP):
+    if _may_fuse(branch, Attention):
+        names = branch.input_projections()
+    elif _may_fuse(branch, GatedMLP):
         names = branch.variant.inputs
     else:
         return None

@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from singe_ops._fuse import fuse
+from singe_ops._ops.matvec import Gate
 from singe_ops._transformers.autocast import autocast_dtype
 from singe_ops._transformers.linear import as_rows
-from singe_ops._transformers.projection import Gate, gated
+from singe_ops._transformers.projection import gated
 
 
 def gate_and_project(

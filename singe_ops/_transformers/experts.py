@@ -19,8 +19,8 @@ from singe_ops._transformers.guard import Function
 from singe_ops._transformers.known_code import UnrecognisedError
 from singe_ops._transformers.mlp import check_activation, gate_for, read_activations
 from singe_ops._transformers.projection import gated
-from singe_ops._transformers.replacement import Replacement, is_unobserved
-from singe_ops._transformers.transforms import is_transformed
+from singe_ops._transformers.replacement import Replacement, has_no_hooks
+from singe_ops._transforms import is_transformed
 
 # By role. Not every release has the last.
 _FUNCTIONS = {
@@ -158,12 +158,12 @@ class Experts(Replacement):
         if is_transformed() or type(x) is not Tensor or not len(x):
             return False
         # Expert parallelism works through hooks, and gives most rows to other devices.
-        if not is_unobserved(self) or getattr(self, "_is_expert_parallel", False):
+        if not has_no_hooks(self) or getattr(self, "_is_expert_parallel", False):
             return False
         if type(self.gate_up_proj) not in (nn.Parameter, Tensor):
             return False
         if not self.variant.is_clamped and not (
-            gate_for(self.act_fn) and is_unobserved(self.act_fn)
+            gate_for(self.act_fn) and has_no_hooks(self.act_fn)
         ):
             return False
         function = self._function()

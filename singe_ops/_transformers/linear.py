@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from singe_ops._transformers.guard import Function, Guard
-from singe_ops._transformers.replacement import is_unobserved
-from singe_ops._transformers.transforms import is_transformed
+from singe_ops._transformers.replacement import has_no_hooks
+from singe_ops._transforms import is_transformed
 
 LINEAR_CODE = Guard(Function(nn.Linear, "forward"), Function(nn.functional, "linear"))
 """No layer is plain until this has been checked."""
@@ -23,7 +23,7 @@ def is_plain_linear(module: Any) -> bool:
     return (
         type(module) is nn.Linear
         and type(module.weight) in (nn.Parameter, Tensor)
-        and is_unobserved(module)
+        and has_no_hooks(module)
         and LINEAR_CODE.holds()
     )
 

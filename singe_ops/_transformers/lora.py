@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from singe_ops._transformers.autocast import autocast_dtype
 from singe_ops._transformers.guard import Function, Guard
 from singe_ops._transformers.linear import as_rows, is_plain_linear
-from singe_ops._transformers.replacement import is_unobserved
-from singe_ops._transformers.transforms import is_transformed
+from singe_ops._transformers.replacement import has_no_hooks
+from singe_ops._transforms import is_transformed
 
 
 def call_projection(projection: Any, x: Tensor) -> Any:
@@ -57,7 +57,7 @@ def _guard_of(kind: type) -> Guard:
 def _plain_adapter(layer: Any) -> str | None:
     """The name of the adapter, if a call computes just `base(x) + B(A(x)) * scaling`."""
     names = layer.active_adapters
-    if len(names) != 1 or layer.disable_adapters or layer.merged or not is_unobserved(layer):
+    if len(names) != 1 or layer.disable_adapters or layer.merged or not has_no_hooks(layer):
         return None
     name: str = names[0]
     if name not in layer.lora_A or name in layer.lora_variant:
@@ -69,7 +69,7 @@ def _plain_adapter(layer: Any) -> str | None:
         and up.bias is None
         and down.weight.dtype == up.weight.dtype
         and type(dropout) is nn.Identity
-        and is_unobserved(dropout)
+        and has_no_hooks(dropout)
         and type(layer.scaling[name]) in (int, float)
     )
     return name if is_plain else None

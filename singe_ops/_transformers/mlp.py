@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import GELUActivation, GELUTanh, SiLUActivation
 
+from singe_ops._ops.matvec import Gate
 from singe_ops._transformers.down_projection import gate_and_project
 from singe_ops._transformers.guard import Function, Guard
 from singe_ops._transformers.known_code import UnrecognisedError
 from singe_ops._transformers.linear import LINEAR_CODE, is_plainly_trained
 from singe_ops._transformers.lora import call_projection
-from singe_ops._transformers.projection import Gate, gated, project
-from singe_ops._transformers.replacement import Replacement, is_unobserved
+from singe_ops._transformers.projection import gated, project
+from singe_ops._transformers.replacement import Replacement, has_no_hooks
 from singe_ops._transformers.shared_input import project_each
 
 _SILU = Function(nn.functional, "silu")
@@ -65,7 +66,7 @@ class GatedMLP(Replacement):
         children, variant = self._modules, self.variant
         activation = getattr(self, variant.activation)
         gate = gate_for(activation)
-        if gate is None or not is_unobserved(activation):
+        if gate is None or not has_no_hooks(activation):
             result = self.stock.forward(self, x)
         else:
             projected = project_each([children[name] for name in variant.inputs], x)

@@ -2,15 +2,14 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from singe_ops._ops import matvec
 from singe_ops._ops.attention import geglu, swiglu
-
-Gate = Literal["silu", "gelu", "gelu_tanh"]
+from singe_ops._ops.matvec import Gate
 
 _GATES: dict[Gate, Callable[[Tensor, Tensor], Tensor]] = {
     "silu": swiglu,

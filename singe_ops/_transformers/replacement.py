@@ -148,7 +148,7 @@ class Replacement(Patched):
 
     def may_be_fused_away(self) -> bool:
         """Whether the module around it may compute its result without calling it."""
-        return self.matches_stock() and self.has_patched_forward() and is_unobserved(self)
+        return self.matches_stock() and self.has_patched_forward() and has_no_hooks(self)
 
 
 def replace(module: nn.Module, mixin: type[Patched]) -> None:
@@ -181,7 +181,7 @@ def restore(module: Patched) -> None:
     change_class(module, module.stock)
 
 
-def is_unobserved(module: nn.Module) -> bool:
+def has_no_hooks(module: nn.Module) -> bool:
     """Whether calling `module` runs its class's `forward` alone, so that it may be fused away."""
     return not (
         module._forward_hooks

@@ -6,7 +6,7 @@ from torch.backends import cuda
 from torch.nn import functional
 
 from singe_ops._ops.decoding import decode_attention
-from singe_ops._transformers.transforms import is_transformed
+from singe_ops._transforms import is_transformed
 from singe_ops.nn import repeat_kv
 
 DECODE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)

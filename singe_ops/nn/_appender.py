@@ -4,11 +4,11 @@ import weakref
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from singe_ops._ops.attention import kv_append
 from singe_ops._ops.movement import concat, copy_
+from singe_ops._transforms import is_transformed
 
 # A buffer gets room for an eighth more tokens than it must hold. Each token is then copied about
 # nine times over a long generation, against once a step with `torch.cat`.
@@ -72,9 +72,7 @@ class Appender:
 
 def _can_write_in_place(keys: Tensor, values: Tensor, k: Tensor, v: Tensor) -> bool:
     """Whether nothing is traced, differentiated or promoted."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return False
-    if forward_ad._current_level >= 0:
+    if is_transformed():
         return False
     if torch.is_grad_enabled() and any(x.requires_grad for x in (keys, values, k, v)):
         return False
