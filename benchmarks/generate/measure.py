@@ -9,18 +9,16 @@ import os
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import singe_ops
-from benchmarks.generate.models import bytes_of_a_step, stock_and_patched
+from benchmarks.generate.models import bytes_of_a_step, stock_and_patched, without_cudnn
 from benchmarks.generate.rows import MAX_FIRST_CALL_MS, Row
 from benchmarks.harness.profiling import kernels_of
 from benchmarks.harness.result import SINGE, Fallible
@@ -100,7 +98,7 @@ def _measure_later_calls(row: Row, device: str, peers: Sequence[str], result: Ro
     elif device == "cuda" and "because" in loop:
         result.error = f"it took {loop}"
     for peer in dict.fromkeys(["stock", *peers] if row.min_speedup else peers):
-        with _without_cudnn():
+        with without_cudnn():
             result.ms[peer] = _median_ms(row, stock, **PEERS[peer])
     if device == "cuda" and row.min_speedup:
         speedup = result.ms["stock"] / result.ms[SINGE]
@@ -118,7 +116,7 @@ def _relative_errors(row: Row, stock: Any, patched: Any) -> tuple[float, float]:
     mask = torch.nn.functional.pad(request["attention_mask"], (0, _CHECKED_TOKENS - 1), value=1)
 
     def logits_of(model: Any) -> Any:
-        with torch.no_grad(), _without_cudnn():
+        with torch.no_grad(), without_cudnn():
             return model(
                 output.sequences[:, :-1],
                 attention_mask=mask,
@@ -191,10 +189,3 @@ def _extra_ms_of_first_call(row: Row, device: str) -> float:
 @functools.cache
 def _floor_ms_per_byte() -> float:
     return floor_time(_FLOOR_BYTES) / 1e3 / _FLOOR_BYTES
-
-
-@contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """The peers' best case, since cuDNN plans anew for each length."""
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        yield

@@ -2,9 +2,11 @@
 
 import copy
 import functools
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import singe_ops
@@ -81,9 +83,19 @@ def stock_and_patched(name: str, device: str) -> tuple[Any, Any]:
     torch.manual_seed(0)
     with torch.device(device):
         stock = auto.from_config(config, dtype=torch.bfloat16).eval()
-    patched = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
+    patched = sharing_weights(stock)
     singe_ops.patch(patched)
     return stock, patched
+
+
+def sharing_weights(model: Any) -> Any:
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def without_cudnn() -> AbstractContextManager[object]:
+    """The peers' best case in inference, where cuDNN plans anew for each length."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(others)
 
 
 def bytes_of_a_step(model: Any, batch: int, length: int) -> int:

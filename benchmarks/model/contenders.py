@@ -1,7 +1,6 @@
 """The ways to run one step. All contenders of a row share their weights and inputs."""
 
 import contextlib
-import copy
 import importlib
 import sys
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import singe_ops
+from benchmarks.generate.models import sharing_weights
 from benchmarks.harness.result import SINGE
 
 STOCK, COMPILED, LIGER = "stock", "compiled", "liger"
@@ -46,10 +46,6 @@ def for_head(name: str) -> Contender:
     if name == COMPILED:
         return Contender(torch.compile(_eager_head, dynamic=False, fullgraph=True))
     return Contender(singe_ops.linear_cross_entropy if name == SINGE else _eager_head)
-
-
-def sharing_weights(model: Any) -> Any:
-    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
 def _eager_head(hidden: Tensor, weight: Tensor, target: Tensor) -> Tensor:

@@ -6,16 +6,20 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.generate.models import LLAMA_1B, QWEN3, QWEN3_MOE, stock_and_patched
+from benchmarks.generate.models import (
+    LLAMA_1B,
+    QWEN3,
+    QWEN3_MOE,
+    sharing_weights,
+    stock_and_patched,
+    without_cudnn,
+)
 from benchmarks.model import contenders
 from benchmarks.model.contenders import COMPILED, LIGER, STOCK, Contender
 
 _TINY_DIVISOR = 64
 _LORA_RANK = 16
-# The patch keeps prefill from cuDNN, so all contenders get the same attention kernel there.
-_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class Target(NamedTuple):
@@ -49,7 +53,7 @@ class ModelRow:
     """LoRA on all projections, with checkpointing and autocast."""
 
     def job(self, device: str) -> Job:
-        stock = contenders.sharing_weights(stock_and_patched(self.model, device)[0])
+        stock = sharing_weights(stock_and_patched(self.model, device)[0])
         stock.set_attn_implementation(self.attention)
         stock.requires_grad_(True)
         if self.has_adapters:
@@ -59,7 +63,7 @@ class ModelRow:
         tokens = torch.randint(stock.config.vocab_size, (self.batch, length), device=device)
 
         def prefill(model: Any) -> list[Tensor]:
-            with torch.no_grad(), sdpa_kernel(_WITHOUT_CUDNN):
+            with torch.no_grad(), without_cudnn():
                 return [model(tokens, use_cache=True, logits_to_keep=1).logits]
 
         def training(model: Any) -> list[Tensor]:
