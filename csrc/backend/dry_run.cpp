@@ -79,11 +79,6 @@ void trace_decompositions(const c10::OperatorHandle&, torch::jit::Stack* stack) 
   set_traced(torch::jit::pop(*stack).toBool());
 }
 
-void count_kernels(const c10::OperatorHandle&, torch::jit::Stack* stack) {
-  torch::jit::push(*stack, kernel_counts().compiled.load(),
-                   kernel_counts().loaded_from_disk.load());
-}
-
 template <auto kFunction>
 void define_private(torch::Library& library, const char* schema) {
   library.def(schema, torch::CppFunction::makeFromBoxedFunction<kFunction>());
@@ -97,7 +92,6 @@ TORCH_LIBRARY(_singe, library) {
                              "int threads_per_multiprocessor) -> ()");
   define_private<end_plan>(library, "end_plan(bool compile) -> Dict(str, Any)[]");
   define_private<trace_decompositions>(library, "trace_decompositions(bool traced) -> ()");
-  define_private<count_kernels>(library, "kernel_counts() -> (int, int)");
 }
 
 }  // namespace singe

@@ -1,8 +1,7 @@
 // Format 1 differs from format 2 in that its values have no shapes of their own:
 // - `reduce` lines are outputs, and reduce the dims that the call names.
 // - `row_sum` and `row_max` reduce the last dim of the output that they lead to, and `row_max` has
-// no
-//   derivative.
+//   no derivative.
 // - `position` counts along a dim of that output, which a number names.
 #include "ops/format_1.h"
 
