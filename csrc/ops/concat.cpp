@@ -1,5 +1,5 @@
 #include "backend/backend.h"
-#include "ops/formulas.h"
+#include "ops/derivatives.h"
 #include "tensor/dtypes.h"
 
 namespace singe {

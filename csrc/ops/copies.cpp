@@ -1,7 +1,7 @@
 // The ops that copy one view of a tensor.
 #include "apply/application.h"
 #include "backend/backend.h"
-#include "ops/formulas.h"
+#include "ops/derivatives.h"
 #include "tensor/dtypes.h"
 
 namespace singe {

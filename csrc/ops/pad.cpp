@@ -1,6 +1,6 @@
 // `pad`, and its transpose for the modes that copy an element to several places.
 #include "backend/backend.h"
-#include "ops/formulas.h"
+#include "ops/derivatives.h"
 #include "tensor/dtypes.h"
 
 namespace singe {

@@ -1,5 +1,5 @@
 #include "apply/application.h"
-#include "ops/formulas.h"
+#include "ops/derivatives.h"
 #include "ops/rope.h"
 #include "tensor/dtypes.h"
 
