@@ -65,6 +65,8 @@ template <class T> SINGE_FN T fma(T a, T b, T c) { SINGE_BY_KIND(::fma(a, b, c),
 
 template <class T> SINGE_OUTLINED T sin(T x) { return ::sin(x); }
 template <class T> SINGE_OUTLINED T cos(T x) { return ::cos(x); }
+template <class T> SINGE_OUTLINED T erfinv(T x) { return ::erfinv(x); }
+template <class T> SINGE_OUTLINED T lgamma(T x) { return ::lgamma(x); }
 template <class T> SINGE_OUTLINED T atan2(T a, T b) { return ::atan2(a, b); }
 template <class T> SINGE_OUTLINED T long_fmod(T a, T b) { return ::fmod(a, b); }
 // clang-format on
@@ -162,6 +164,65 @@ SINGE_FN T pow_number(T base, T exponent) {
     if (exponent == -1) return 1 / base;
   }
   return pow(base, exponent);
+}
+
+// The sum of (q + k)^-s over k from 0, for a positive q: ten terms, then Euler and Maclaurin's
+// tail.
+template <class T>
+SINGE_OUTLINED T zeta_series(T s, T q) {
+  // Bernoulli's numbers B(2k), each over (2k)!.
+  constexpr f64 kFactors[] = {1 / 12.0,          -1 / 720.0,
+                              1 / 30240.0,       -1 / 1209600.0,
+                              1 / 47900160.0,    -691 / 1307674368000.0,
+                              1 / 74724249600.0, -3617 / 10670622842880000.0};
+  const T start = q + 10, power = pow(start, 1 - s);
+  T sum = 0;
+  if (power != 0) {
+    T term = power / start * (s / start);
+#pragma unroll
+    for (int k = 0; k < 8; ++k) {
+      sum += T(kFactors[k]) * term;
+      term *= (s + T(2 * k + 1)) / start * ((s + T(2 * k + 2)) / start);
+    }
+    sum += power / (2 * start) + power / (s - 1);
+  }
+  for (int k = 9; k >= 0; --k) sum += pow(q + T(k), -s);
+  return sum;
+}
+
+// Hurwitz's function, with torch's values at its poles and outside its domain.
+template <class T>
+SINGE_FN T zeta(T s, T q) {
+  const T infinity = bit_cast<f32>(0x7f800000u), nan = bit_cast<f32>(0x7fc00000u);
+  if (s <= 1) return s == 1 ? infinity : nan;
+  if (!(q <= 0)) return zeta_series(s, q);
+  if (q == ::floor(q)) return infinity;
+  if (s != ::floor(s)) return nan;
+  // The terms below zero are a difference of two series, however many they are.
+  const T below = zeta_series(s, ::ceil(q) - q) - zeta_series(s, 1 - q);
+  return zeta_series(s, q - ::floor(q)) + pow(T(-1), s) * below;
+}
+
+// Reflects a negative argument, steps it up to 10, and takes the asymptotic series there.
+template <class T>
+SINGE_OUTLINED T digamma(T x) {
+  constexpr T kPi = 3.14159265358979323846;
+  // Bernoulli's numbers B(2k), each over 2k, from the last.
+  constexpr f64 kFactors[] = {1 / 12.0,  -691 / 32760.0, 1 / 132.0, -1 / 240.0,
+                              1 / 252.0, -1 / 120.0,     1 / 12.0};
+  T steps = 0;
+  if (x < 0) {
+    const T angle = kPi * (x - ::rint(x));
+    if (angle == 0) return bit_cast<f32>(0x7fc00000u);
+    steps = kPi * cos(angle) / sin(angle);
+    x = 1 - x;
+  }
+  for (; x < 10; x += 1) steps += 1 / x;
+  const T inverse_square = 1 / (x * x);
+  T series = 0;
+#pragma unroll
+  for (int k = 0; k < 7; ++k) series = (series + T(kFactors[k])) * inverse_square;
+  return ::log(x) - T(0.5) / x - series - steps;
 }
 
 #undef SINGE_BINARY

@@ -6,6 +6,7 @@
 #include "program/algebra.h"
 #include "program/composites.h"
 #include "program/partials.h"
+#include "support/refusal.h"
 
 namespace singe {
 

@@ -49,6 +49,12 @@ OPERATION(xlogy, 2, kFloating, kReal, .device = "a == 0 && !op::isnan(b) ? T(0) 
           .derivative = PARTIAL(first ? where(equal(a, 0) & (b <= 0), 0.0, apply(Op::xlogy, g, b))
                                       : g * a / b),
           .is_op = true)
+OPERATION(copysign, 2, kFloating, kReal, .device = "::copysign(a, b)", .aten = "copysign.Tensor",
+          .derivative = PARTIAL(first ? g * (apply(Op::sign, a) * apply(Op::sign, y)) : zero_like(g)),
+          .is_op = true)
+OPERATION(zeta, 2, kFloating, kReal, .aten = "special_zeta",
+          .derivative = PARTIAL(first ? throw Unsupported("zeta has no derivative by its exponent")
+                                      : -g * a * apply(Op::zeta, a + 1, b)))
 OPERATION(fma, 3, kPromoted, kReal, .numbers = kPrecise, .linear = {kA | kC, kB | kC},
           .derivative = PARTIAL(which == 2 ? g : g * other))
 OPERATION(lerp, 3, kPromoted, kFloat, .numbers = kPrecise, .linear = {kA | kB}, .aten = "lerp.Tensor",
@@ -118,6 +124,13 @@ OPERATION(tanh, 1, kFloating, kReal, .device = "::tanh(a)", .aten = "tanh",
           .derivative = PARTIAL(g * (1 - y * y)))
 OPERATION(erf, 1, kFloating, kReal, .device = "::erf(a)", .aten = "erf",
           .derivative = PARTIAL(g * (2 * std::numbers::inv_sqrtpi) * apply(Op::exp, -(a * a))))
+OPERATION(erfc, 1, kFloating, kReal, .device = "::erfc(a)", .aten = "erfc",
+          .derivative = PARTIAL(g * (-2 * std::numbers::inv_sqrtpi) * apply(Op::exp, -(a * a))))
+OPERATION(erfinv, 1, kFloating, kReal, .autocast = "erfinv", .aten = "erfinv",
+          .derivative = PARTIAL(g * (0.5 / std::numbers::inv_sqrtpi) * apply(Op::exp, y * y)))
+OPERATION(lgamma, 1, kFloating, kReal, .aten = "lgamma", .derivative = PARTIAL(g * apply(Op::digamma, a)))
+OPERATION(digamma, 1, kFloating, kReal, .aten = "digamma",
+          .derivative = PARTIAL(g * apply(Op::zeta, beside(a, 2), a)))
 OPERATION(sigmoid, 1, kFloating, kReal, .device = "1 / (1 + ::exp(-a))", .aten = "sigmoid",
           .derivative = PARTIAL(g * (y * (1 - y))))
 OPERATION(silu, 1, kPromoted, kFloat, .device = "a / (1 + ::exp(-a))", .aten = "silu",

@@ -26,6 +26,7 @@ __all__ = [
     "bitwise_xor",
     "cast",
     "clamp",
+    "copysign",
     "div",
     "eq",
     "fma",
@@ -106,6 +107,11 @@ def logaddexp(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
 def xlogy(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
     """`a * log(b)`, and 0 where `a` is 0 and `b` is not NaN."""
     return call_binary(ops.xlogy, out, a, b)
+
+
+def copysign(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:
+    """The magnitude of `a` with the sign of `b`, in which -0.0 counts as negative."""
+    return call_binary(ops.copysign, out, a, b)
 
 
 def maximum(a: Operand, b: Operand, *, out: Tensor | None = None) -> Tensor:

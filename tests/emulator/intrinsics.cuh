@@ -29,10 +29,25 @@
 SINGE_MATH1(fabs) SINGE_MATH1(floor) SINGE_MATH1(ceil) SINGE_MATH1(trunc) SINGE_MATH1(rint)
 SINGE_MATH1(sqrt) SINGE_MATH1(cbrt) SINGE_MATH1(exp) SINGE_MATH1(expm1) SINGE_MATH1(log)
 SINGE_MATH1(log1p) SINGE_MATH1(sin) SINGE_MATH1(cos) SINGE_MATH1(tanh) SINGE_MATH1(erf)
+SINGE_MATH1(erfc) SINGE_MATH1(lgamma) SINGE_MATH1(tgamma) SINGE_MATH1(exp2) SINGE_MATH1(log2)
+SINGE_MATH1(log10) SINGE_MATH1(tan) SINGE_MATH1(asin) SINGE_MATH1(acos) SINGE_MATH1(atan)
+SINGE_MATH1(sinh) SINGE_MATH1(cosh) SINGE_MATH1(asinh) SINGE_MATH1(acosh) SINGE_MATH1(atanh)
+SINGE_MATH1(round) SINGE_MATH1(logb) SINGE_MATH2(nextafter) SINGE_MATH2(fdim) SINGE_MATH2(remainder)
 SINGE_MATH2(pow) SINGE_MATH2(hypot) SINGE_MATH2(atan2) SINGE_MATH2(fmod) SINGE_MATH2(fmax)
 SINGE_MATH2(fmin) SINGE_MATH2(copysign) SINGE_MATH(fma, (T x, T y, T z), (x, y, z))
 template <class T> T rsqrt(T x) { return 1 / sqrt(x); }
 // clang-format on
+
+// C has none. Newton's method climbs to it from zero without overshooting.
+template <class T>
+T erfinv(T y) {
+  const double size = fabs(y);
+  if (!(size < 1)) return size == 1 ? y * T(__builtin_inf()) : T(__builtin_nan(""));
+  double x = 0;
+  for (int step = 0; step < 50; ++step)
+    x += (size < 0.5 ? size - erf(x) : erfc(x) - (1 - size)) * exp(x * x) * 0.886226925452758;
+  return copysign(T(x), y);
+}
 
 namespace singe {
 

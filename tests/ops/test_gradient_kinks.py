@@ -28,7 +28,9 @@ def assert_same_gradients(ours, theirs, inputs, device):
         assert_within(actual, expected, ulps=8, scale=1)
 
 
-@pytest.mark.parametrize("name", ["maximum", "minimum", "pow", "xlogy", "hypot", "atan2"])
+@pytest.mark.parametrize(
+    "name", ["maximum", "minimum", "pow", "xlogy", "hypot", "atan2", "copysign"]
+)
 def test_binary_ops_at_ties_and_zeros(name, device):
     assert_same_gradients(getattr(singe_ops, name), getattr(torch, name), PAIRS, device)
 

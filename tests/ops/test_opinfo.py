@@ -26,8 +26,8 @@ RENAMED = {
     "vector_norm_2": "linalg.vector_norm",
 }
 SAME_NAME = """
-    permute transpose add sub mul pow hypot atan2 logaddexp xlogy maximum minimum fmod remainder
-    lerp clamp eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor bitwise_left_shift
+    permute transpose add sub mul pow hypot atan2 logaddexp xlogy copysign maximum minimum fmod
+    remainder lerp clamp eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor bitwise_left_shift
     bitwise_right_shift where masked_fill sum mean prod nansum amax amin all any logsumexp argmax
     argmin softmax log_softmax
 """

@@ -210,6 +210,7 @@ OPS = (
     binary_op("atan2", np.arctan2, REAL, how=FLOATING, ulps=3),
     binary_op("logaddexp", np.logaddexp, FLOATS, ulps=3, scale=1),
     binary_op("xlogy", arithmetic.xlogy, REAL, values.positive, how=FLOATING, ulps=3),
+    binary_op("copysign", np.copysign, REAL, how=FLOATING),
     binary_op("maximum", np.maximum, REAL),
     binary_op("minimum", np.minimum, REAL),
     binary_op(
