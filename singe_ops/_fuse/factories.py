@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 
 from singe_ops._fuse import randomness
+from singe_ops._fuse.arguments import number_type
 from singe_ops._fuse.conversions import require_fit, require_integer_fit
 from singe_ops._fuse.errors import refuse, require
 from singe_ops._fuse.graph import Graph
@@ -17,6 +18,9 @@ from singe_ops._fuse.queries import device_of
 from singe_ops._fuse.views import integers
 
 _Draw = Callable[[Graph, Sequence[Any], Node, torch.dtype], Node]
+
+# Each element compares its position with that of every number in the list.
+_MOST_LISTED = 256
 
 
 def _argument_on(graph: Graph, device: Any) -> Node:
@@ -64,9 +68,52 @@ def _natural_dtype(graph: Graph, value: Any) -> torch.dtype:
     return dtype if dtype == torch.bool else torch.int64
 
 
+def _flattened(data: Any) -> tuple[list[int], list[Any]]:
+    """The shape of nested lists, and their numbers in order."""
+    shape, items = [], [data]
+    while any(isinstance(item, (tuple, list)) for item in items):
+        lengths = {len(item) if isinstance(item, (tuple, list)) else None for item in items}
+        require(len(lengths) == 1, "nested lists of equal lengths", ValueError)
+        shape.append(len(items[0]))
+        items = [inner for item in items for inner in item]
+    if len(items) > _MOST_LISTED or not all(map(number_type, items)):
+        refuse(f"cannot fuse a list of tensors or of over {_MOST_LISTED} numbers; pass a tensor")
+    return shape, items
+
+
+def _listed(graph: Graph, data: Any, like: Node, dtype: torch.dtype | None) -> Node:
+    shape, items = _flattened(data)
+    dtypes = [_natural_dtype(graph, item) for item in items or [0.0]]
+    dtype = dtype or reduce(torch.promote_types, dtypes)
+    require_integer_fit(dtype, *items)
+    parts = [graph.cast(item, dtype) for item in items]
+    for dim in range(-1, -len(shape) - 1, -1) if items else ():
+        size = shape[dim]
+        positions = graph.iota(size, dim, like)
+        parts = [
+            _chosen(graph, positions, parts[at : at + size]) for at in range(0, len(parts), size)
+        ]
+    return parts[0] if items else _filled(graph, shape, 0, like, dtype)
+
+
+def _chosen(graph: Graph, positions: Node, parts: Sequence[Node]) -> Node:
+    result = graph.apply("expand", parts[0], positions)
+    for position, part in enumerate(parts[1:], 1):
+        result = graph.apply("where", graph.apply("eq", positions, position), part, result)
+    return result
+
+
+def listed_index(graph: Graph, a: Node, index: Sequence[Any]) -> Node:
+    """The tensor that a list, a tuple or a range stands for as an index of `a`."""
+    if isinstance(index, range):
+        end = index.start + len(index) * index.step
+        return _arange(graph, index.start, end, index.step, device=device_of(graph, a))
+    return _listed(graph, index, a, None if _flattened(index)[1] else torch.int64)
+
+
 def _tensor(graph: Graph, data: Any, *, dtype: Any = None, device: Any = None) -> Node:
     if isinstance(data, (tuple, list)):
-        refuse("cannot fuse `torch.tensor` of a list; make it outside, and pass it")
+        return _listed(graph, data, _argument_on(graph, device), dtype)
     if isinstance(data, Node):
         return graph.cast(graph.apply("detach", data), dtype or data.dtype)
     dtype = dtype or _natural_dtype(graph, data)
@@ -119,6 +166,28 @@ def _arange(
     return graph.convert(values, dtype)
 
 
+def _linspace(
+    graph: Graph, start: Any, b: Any, steps: Any, *, dtype: Any = None, device: Any = None
+) -> Node:
+    dtype = dtype or torch.get_default_dtype()
+    if not all(isinstance(x, (int, float)) for x in (start, b)):
+        refuse("cannot fuse `linspace` between tensors or complex numbers; use `lerp`")
+    require(dtype != torch.bool, "a dtype other than bool for `linspace`")
+    require(steps >= 0, "a number of steps that is not negative")
+    require_fit(start, dtype)
+    require_fit(b, dtype)
+    if not (dtype.is_floating_point or dtype.is_complex):
+        start, b = math.trunc(start), math.trunc(b)
+    end, step = (b, (b - start) / (steps - 1)) if steps > 1 else (start, 0.0)
+    positions = graph.iota(steps, -1, _argument_on(graph, device))
+    # Each half counts from its own end, so that both ends are exact.
+    is_early = graph.apply("lt", positions, steps // 2)
+    counts = graph.apply("where", is_early, positions, graph.apply("sub", positions, steps - 1))
+    origins = graph.apply("where", is_early, *(graph.cast(x, torch.float64) for x in (start, end)))
+    values = graph.apply("fma", graph.convert(counts, torch.float64), step, origins)
+    return graph.convert(values, dtype)
+
+
 def _random(
     draw: _Draw, graph: Graph, *sizes: Any, size: Any = None, dtype: Any = None, device: Any = None
 ) -> Node:
@@ -134,6 +203,7 @@ def _random_like(
 
 FACTORIES: dict[str, Callable[..., Node]] = {
     "arange": _arange,
+    "linspace": _linspace,
     "tensor": _tensor,
     "full": _full,
     "new_full": _new_full,

@@ -12,6 +12,7 @@ from singe_ops._fuse.arguments import OPTIONS, layout_of, number_type, parameter
 from singe_ops._fuse.autocast import autocast_operands
 from singe_ops._fuse.composites import COMPOSITE_KEYWORDS, COMPOSITES, Composite
 from singe_ops._fuse.errors import refuse, require
+from singe_ops._fuse.factories import listed_index
 from singe_ops._fuse.graph import Graph
 from singe_ops._fuse.memory import Memory
 from singe_ops._fuse.names import name_of, rule_name_of
@@ -82,7 +83,10 @@ class Tracer(TorchFunctionMode):
             return self._assign(*args)
         if name == "data=" and _is_view_of(args[1], args[0], View("data")):
             return None  # as after `x.data += y`
-        indices = _tensors_in(args[1]) if name == "__getitem__" else []
+        indices = []
+        if name == "__getitem__":
+            args[1] = self._with_lists_as_tensors(*args)
+            indices = _tensors_in(args[1])
         if name in VIEWS and not indices:
             return self._view(name, args, options)
         if name != "to" and options.get("memory_format") == torch.contiguous_format:
@@ -92,6 +96,16 @@ class Tracer(TorchFunctionMode):
         if indices and not any(index.node.rank for index in indices):
             return self._memory.picked(args[0], result.node)
         return result
+
+    def _with_lists_as_tensors(self, subject: Value, index: Any) -> tuple[Any, ...]:
+        if type(index) is list and not all(map(number_type, index)):
+            refuse("cannot fuse a list of indices that torch takes for a tuple; write the tuple")
+        return tuple(
+            Value.of(listed_index(self._graph, subject.node, item))
+            if isinstance(item, (list, tuple, range))
+            else item
+            for item in (index if isinstance(index, tuple) else [index])
+        )
 
     def _note_grad_mode(self) -> None:
         self._grad_modes.add(torch.is_grad_enabled())

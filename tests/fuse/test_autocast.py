@@ -20,7 +20,7 @@ OF_TWO = """cosine_similarity pairwise_distance l1_loss mse_loss smooth_l1_loss 
     hinge_embedding_loss poisson_nll_loss cross_entropy"""
 METHODS = """tril triu log2 log10 exp2 tan sinh cosh atan arctan asin arcsin acos arccos atanh
     arctanh logit deg2rad rad2deg frac isposinf isneginf asinh arcsinh acosh arccosh sinc var std
-    nanmean count_nonzero aminmax"""
+    nanmean count_nonzero aminmax signbit erfinv"""
 OTHERS = """F.threshold(x,0,1) F.prelu(x,x[0]) x[0].outer(x[0]) x.flip(0) x.repeat_interleave(2,0)
     x.repeat(2,1) x.tile(2) x.roll(1,0) F.pad(x,(1,1)) F.one_hot(i,4)
     F.softmax(x,-1) F.softmin(x,-1) F.log_softmax(x,-1) F.rms_norm(x,(4,)) F.layer_norm(x,(4,))
@@ -34,7 +34,8 @@ OTHERS = """F.threshold(x,0,1) F.prelu(x,x[0]) x[0].outer(x[0]) x.flip(0) x.repe
     x.logaddexp2(x) x.ldexp(x) x.ldexp(i) torch.special.entr(x) x.heaviside(x) x.isclose(x)
     torch.var_mean(x) torch.std_mean(x) singe_ops.rms_norm(x,None) singe_ops.layer_norm(x)
     singe_ops.softmax(x) singe_ops.log_softmax(x) singe_ops.pad(x,(1,1)) F.embedding(i,x)
-    torch.cat((x,x.float())) x[i] x.norm() torch.linalg.norm(x) x.sum() x.exp()"""
+    torch.cat((x,x.float())) x[i] x.norm() torch.linalg.norm(x) x.sum() x.exp()
+    torch.special.ndtr(x)"""
 CALLS = [
     *(f"F.{name}(x)" for name in OF_ONE.split()),
     *(f"F.{name}(x,x)" for name in OF_TWO.split()),

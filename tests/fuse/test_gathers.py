@@ -41,6 +41,14 @@ def test_the_gradients_of_repeated_indices_add_up(device):
         lambda x, i: x.log_softmax(-1).gather(-1, i[None, :3]),
         lambda x, i: F.embedding(i, x[0], padding_idx=1),
         lambda x, i: x.mul_(x[i[:, 0]]),
+        lambda x, i: x[[2, -1, 2]],
+        lambda x, i: x[[1]].add_(1),
+        lambda x, i: x[:, []],
+        lambda x, i: x.sin()[..., (4, 0)] * 2,
+        lambda x, i: x[[[0], [3]], 1, [1, 1, 1]],
+        lambda x, i: x[[0, x.shape[0] - 1], :, i],
+        lambda x, i: x[range(len(x)), i[:, 0]],
+        lambda x, i: x[:, :, range(4, 0, -3)] + x[:, :, range(2, 0)].sum(),
     ],
 )
 def test_indexing(function):
@@ -67,6 +75,7 @@ def test_a_0d_index_gives_a_view_in_torch_so_an_update_is_refused(function):
     [
         lambda x, i: x[i + 3],
         lambda x, i: x[i, i + 3],
+        lambda x, i: x[[0, 3]],
         lambda x, i: x.index_select(0, i - 1),
         lambda x, i: F.cross_entropy(x, i - 1),
         lambda x, i: F.nll_loss(x, i + (1 << 32)),
@@ -77,6 +86,20 @@ def test_an_index_out_of_range(function):
     for call in (function, fuse(function)):
         with pytest.raises((IndexError, RuntimeError)):
             call(torch.ones(3, 3), torch.zeros(3, dtype=torch.int64))
+
+
+def test_a_list_of_indices_may_change(device):
+    x, captured = torch.randn(5, 8, device=device), [4, 0]
+    fused = fuse(lambda x, given: x[given] - x[captured])
+    for given in ([1, 2], [3, -1], [2]):
+        assert_close(fused(x, given), x[given] - x[captured])
+        captured[1] += 1
+
+
+@pytest.mark.parametrize("index", [[True, False], [[0], [1]], [0] * 257, [torch.tensor(0)]])
+def test_lists_that_are_refused(index):
+    with pytest.raises(NotImplementedError, match=r"mask|list"):
+        fuse(lambda x: x[index])(torch.ones(2, 2))
 
 
 def test_a_table_is_computed_only_where_it_is_read():

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 # These are random, take no tensor, or share a name with a function that is taken.
 LEFT_OUT = re.compile(
     r".*(dropout|rrelu|rand|empty|masked\.|\.nuc|pad\.(re|circ)).*|to|arange|ones|zeros|full"
+    "|linspace.*"
 )
 # Why a sample may be refused.
 REFUSALS = re.compile(

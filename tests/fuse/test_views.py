@@ -229,6 +229,35 @@ def test_arange(bounds):
     assert_close(function(torch.ones(1), *bounds), torch.arange(*bounds), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("dtype", [None, torch.float64, torch.int16], ids=str)
+def test_linspace(dtype, device):
+    def function(x, *bounds):
+        return torch.linspace(*bounds, dtype=dtype, device=x.device)
+
+    fused, x = fuse(function), torch.ones(1, device=device)
+    for bounds in [(0.1, 0.7, 7), (-2.5, 40.0, 6), (9.0, -3.0, 2), (4.0, 5.0, 1), (0.0, 1.0, 0)]:
+        actual, expected = fused(x, *bounds).cpu(), function(x.cpu(), *bounds)
+        assert_close(actual, expected)
+        assert torch.equal(actual[:1], expected[:1]) and torch.equal(actual[-1:], expected[-1:])
+
+
+@pytest.mark.parametrize(
+    "data", [[0.5, 2, True], (7, 7), [[1], [2]], [[True, False]], [1j, 2], [], [[], []]], ids=str
+)
+def test_a_tensor_of_a_list(data):
+    function = fuse(lambda x, data: torch.tensor(data, device=x.device))
+    assert_close(function(torch.ones(1), data), torch.tensor(data), rtol=0, atol=0)
+
+
+def test_a_listed_tensor_takes_no_launch(device):
+    def centred(x):
+        return x - torch.tensor([0.485, 0.456, 0.406], device=x.device)[:, None, None]
+
+    x = torch.rand(2, 3, 4, 8, device=device)
+    assert_like_unfused(centred, x)
+    assert len(plan(fuse(centred), x).launches) == 1
+
+
 def test_a_new_0d_tensor_promotes_as_one():
     def function(scale, x):
         return scale.new_ones(()) * x, scale[None].sum() * x

@@ -103,6 +103,11 @@ def isneginf(input: Tensor) -> Tensor:
 
 
 @composite(integers="kept")
+def signbit(input: Tensor) -> Tensor:
+    return torch.ones_like(input).copysign(input) < 0
+
+
+@composite(integers="kept")
 def fmax(input: Tensor, other: Tensor) -> Tensor:
     return torch.where((input >= other) | other.isnan(), input, other)
 
@@ -150,6 +155,11 @@ def ldexp(input: Tensor, other: Tensor) -> Tensor:
 @composite(integers="floated")
 def entr(input: Tensor) -> Tensor:
     return (-torch.xlogy(input, input)).masked_fill(input < 0, -math.inf)
+
+
+@composite(integers="floated")
+def ndtr(input: Tensor) -> Tensor:
+    return (input * -math.sqrt(0.5)).erfc() / 2
 
 
 @composite(integers="kept")
