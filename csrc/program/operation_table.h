@@ -50,7 +50,7 @@ OPERATION(xlogy, 2, kFloating, kReal, .device = "a == 0 && !op::isnan(b) ? T(0) 
                                       : g * a / b),
           .is_op = true)
 OPERATION(copysign, 2, kFloating, kReal, .device = "::copysign(a, b)", .aten = "copysign.Tensor",
-          .derivative = PARTIAL(first ? g * (apply(Op::sign, a) * apply(Op::sign, y)) : zero_like(g)),
+          .derivative = PARTIAL(first ? g * (y / where(equal(a, 0), 1.0, a)) : zero_like(g)),
           .is_op = true)
 OPERATION(zeta, 2, kFloating, kReal, .aten = "special_zeta",
           .derivative = PARTIAL(first ? throw Unsupported("zeta has no derivative by its exponent")

@@ -55,6 +55,8 @@ def compare(kind, dtype, most, device="cpu", **tolerances):
         if not generate or dtype not in info.supported_dtypes(device):
             continue
         fused, differentiates = fused_version(info), dtype == torch.float64
+        # These include digamma's poles, where torch's slope is rounding noise and not infinite.
+        differentiates &= (kind, name) != ("reference", "digamma")
         samples = list(generate(info, device, dtype, differentiates and info.supports_autograd))
         for sample in samples[:: -1 - len(samples) // (most + 1)]:
             if isinstance(sample.input, torch.Tensor) and sample.input.numel() > 100_000:
