@@ -152,7 +152,7 @@ bool launch_with_sums(Backend& backend, const Application& whole, const std::vec
 }  // namespace
 
 bool launch_by_rows(Backend& backend, const Application& application, const Shapes& shapes,
-                    const Sizes& box, c10::ArrayRef<Tensor> results) {
+                    const Sizes& box, c10::ArrayRef<Tensor> results, bool has_single_pass) {
   const Program& program = *application.program;
   const c10::IntArrayRef sizes = c10::asIntArrayRefUnchecked(box);
   const Flags reused = find_reused(program, shapes, box);
@@ -167,7 +167,7 @@ bool launch_by_rows(Backend& backend, const Application& application, const Shap
     if (reused[index] || !sums_over_rows(program, index, argument, box)) return false;
     sums.push_back(index);
   }
-  const bool is_optional = !sums.empty() || !std::ranges::count(reused, true);
+  const bool is_optional = has_single_pass || !sums.empty() || !std::ranges::count(reused, true);
   if (is_optional && (row != 1 || !saves_a_pass(application, sizes, results))) return false;
   if (!sums.empty()) {
     bool done = false;

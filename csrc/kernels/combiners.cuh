@@ -19,6 +19,7 @@ template <int kPacks>
 struct Places {
   Index first[kPacks];
   Index step;
+  u32 counts[kPacks] = {};  // of the values in each that exist; the rest are neutral
 };
 
 template <class T>

@@ -98,6 +98,12 @@ struct Input {
   SINGE_FN T element(Index index) const { return layout.element(index); }
 };
 
+// An input's bit in a set of inputs.
+template <class In>
+constexpr u32 kSlotBit = 0;
+template <int kSlot, class Layout, Access kAccess, int kWidth>
+constexpr u32 kSlotBit<Input<kSlot, Layout, kAccess, kWidth>> = kSlot < 31 ? 1u << kSlot % 31 : 0;
+
 // A number that travels in the kernel's parameters.
 template <int kSlot, class T>
 struct Immediate {

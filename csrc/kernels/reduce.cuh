@@ -4,12 +4,15 @@
 // the fastest dim in memory, and the planner lays threads over both in memory order. Where outputs
 // are few, several blocks share each one, and the last to finish merges their states in a fixed
 // order: one launch, and the same bits every time.
+//
+// The prologue may have outputs of its own, so that a bias's gradient comes with the input's.
 #pragma once
 
+#include "both.cuh"
+#include "deviations.cuh"
 #include "gathered.cuh"
 #include "matrix.cuh"
 #include "rendezvous.cuh"
-#include "rescaled.cuh"
 
 namespace singe {
 
@@ -33,16 +36,19 @@ struct alignas(8) Positions {
 };
 
 // A thread owns `kOwned` kept slots, and reads `kUnroll` reduced slots of each at a time. Only
-// with `kSplit` may `splits` be more than 1.
+// with `kSplit` may `splits` be more than 1. `kStill` has the bit of each input that stands still
+// along the reduced side. Those are loaded once, and what depends on them alone is computed once.
 template <class Prologue, class Epilogue, class Combiner, Along kAlong, Walk kWalk, int kWidth,
-          int kOwned, int kUnroll, bool kSplit, int kPositionRank, class Inputs, class Out>
+          int kOwned, int kUnroll, bool kSplit, int kPositionRank, class Inputs, class Finished,
+          class Mapped = List<>, u32 kStill = 0>
 struct Reduce;
 
 template <class Prologue, class Epilogue, class Combiner, Along kAlong, Walk kWalk, int kWidth,
-          int kOwned, int kUnroll, bool kSplit, int kPositionRank, class... In, class Out>
+          int kOwned, int kUnroll, bool kSplit, int kPositionRank, class... In, class... Out,
+          class... Mapped, u32 kStill>
 struct Reduce<Prologue, Epilogue, Combiner, kAlong, kWalk, kWidth, kOwned, kUnroll, kSplit,
-              kPositionRank, List<In...>, Out>
-    : ReduceShape, Positions<kPositionRank>, In..., Out {
+              kPositionRank, List<In...>, List<Out...>, List<Mapped...>, kStill>
+    : ReduceShape, Positions<kPositionRank>, In..., Out..., Mapped... {
   using Value = typename Combiner::Value;
   using State = typename Combiner::State;
 
@@ -51,7 +57,15 @@ struct Reduce<Prologue, Epilogue, Combiner, kAlong, kWalk, kWidth, kOwned, kUnro
   static constexpr int kStates = kOwned * kKeptWidth;
 
   struct Fetched : In::Fetched... {};
+  struct Written : Mapped::template Result<kWidth>... {};
+  struct Finished : Out::template Result<kKeptWidth>... {};
   using States = Lanes<State, kStates>;
+
+  // A state moves between threads in pieces of one instruction each.
+  static constexpr u32 kPieceBytes = sizeof(State) % 16 == 0 ? 16 : sizeof(State) % 8 == 0 ? 8 : 4;
+  static constexpr u32 kPieces = sizeof(State) / kPieceBytes;
+  using Piece = Words<kPieceBytes>;
+  using Pieces = Lanes<Piece, kPieces>;
 
   struct Span {
     Index first;
@@ -134,40 +148,60 @@ struct Reduce<Prologue, Epilogue, Combiner, kAlong, kWalk, kWidth, kOwned, kUnro
     States states = fresh_states();
     const Index begin = split * slots_per_split;
     const Index end = smaller(begin + slots_per_split, reduced_slots);
+    Fetched still[kOwned] = {};
+#pragma unroll
+    for (int o = 0; o < kOwned; ++o) fetch<true>(kept[o], {0, kReducedWidth}, still[o]);
 #pragma unroll 1
     for (Index slot = begin + at.reduced; slot < end; slot += kUnroll * reduced_lanes()) {
       Span reduced[kUnroll];
-      Fetched fetched[kOwned][kUnroll] = {};
+      Fetched fetched[kOwned][kUnroll];
 #pragma unroll
       for (int u = 0; u < kUnroll; ++u) {
         const Index own = slot + u * reduced_lanes();
         reduced[u] = span_of<kAlong == kReduced>(own, u == 0 || own < end);
 #pragma unroll
-        for (int o = 0; o < kOwned; ++o) fetch(kept[o], reduced[u], fetched[o][u]);
+        for (int o = 0; o < kOwned; ++o) {
+          fetch<false>(kept[o], reduced[u], fetched[o][u] = still[o]);
+        }
       }
 #pragma unroll
-      for (int o = 0; o < kOwned; ++o) absorb(&states.lane[o * kKeptWidth], reduced, fetched[o]);
+      for (int o = 0; o < kOwned; ++o) {
+        absorb(&states.lane[o * kKeptWidth], kept[o], reduced, fetched[o]);
+      }
     }
     return states;
   }
 
-  SINGE_FN void fetch(const Span& kept, const Span& reduced, Fetched& fetched) const {
-    const Span& packed = kAlong == kKept ? kept : reduced;
-    const Span& other = kAlong == kKept ? reduced : kept;
-    const bool exists = packed.count > 0 && other.count > 0;
-    const u32 count = !exists ? 0 : kWalk == kEven ? kWidth : packed.count;
-    const Cell cell = {packed.first, other.first};
-    (In::template fetch<false>(cell, count, fetched), ...);
+  static SINGE_FN Cell cell_of(const Span& kept, const Span& reduced) {
+    return kAlong == kKept ? Cell{kept.first, reduced.first} : Cell{reduced.first, kept.first};
   }
 
-  SINGE_FN void absorb(State* states, const Span (&reduced)[kUnroll],
+  static SINGE_FN u32 count_of(const Span& kept, const Span& reduced) {
+    if (kept.count == 0 || reduced.count == 0) return 0;
+    return kWalk == kEven ? kWidth : kAlong == kKept ? kept.count : reduced.count;
+  }
+
+  template <bool kOfStill>
+  SINGE_FN void fetch(const Span& kept, const Span& reduced, Fetched& fetched) const {
+    const Cell cell = cell_of(kept, reduced);
+    const u32 count = count_of(kept, reduced);
+    (void(bool(kStill & kSlotBit<In>) == kOfStill &&
+          In::template fetch<false>(cell, count, fetched)),
+     ...);
+  }
+
+  SINGE_FN void absorb(State* states, const Span& kept, const Span (&reduced)[kUnroll],
                        const Fetched (&fetched)[kUnroll]) const {
     Lanes<Value, kUnroll * kReducedWidth> batches[kKeptWidth];
     Places<kUnroll> places = {{}, this->position_of.dims[0].jump};
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      const Lanes<Value, kWidth> values = evaluate(In::resolve(fetched[u])...);
+      Written written;
+      const Lanes<Value, kWidth> values = evaluate(written, In::resolve(fetched[u])...);
+      if (count_of(kept, reduced[u]) > 0)
+        (Mapped::write(cell_of(kept, reduced[u]), result_of<Mapped, kWidth>(written)), ...);
       places.first[u] = this->position_of(reduced[u].first);
+      places.counts[u] = reduced[u].count;
 #pragma unroll
       for (u32 k = 0; k < kWidth; ++k) {
         const u32 step = k % kReducedWidth;
@@ -182,12 +216,35 @@ struct Reduce<Prologue, Epilogue, Combiner, kAlong, kWalk, kWidth, kOwned, kUnro
     }
   }
 
+  template <class One, int kLanes, class All>
+  static SINGE_FN typename One::template Result<kLanes>& result_of(All& all) {
+    return all;
+  }
+
   template <class... Values>
-  static SINGE_FN Lanes<Value, kWidth> evaluate(const Values&... inputs) {
+  static SINGE_FN Lanes<Value, kWidth> evaluate(Written& written, const Values&... inputs) {
     Lanes<Value, kWidth> values;
 #pragma unroll
-    for (int k = 0; k < kWidth; ++k) Prologue::run(inputs[k]..., values.lane[k]);
+    for (int k = 0; k < kWidth; ++k) {
+      unpack(values.lane[k], [&](auto&... combined) {
+        Prologue::run(inputs[k]..., combined..., result_of<Mapped, kWidth>(written).lane[k]...);
+      });
+    }
     return values;
+  }
+
+  // The state of which `piece(p)` gives each piece.
+  template <class PieceOf>
+  static SINGE_FN State assembled(PieceOf piece) {
+    Pieces pieces;
+#pragma unroll
+    for (u32 p = 0; p < kPieces; ++p) pieces.lane[p] = piece(p);
+    return bit_cast<State>(pieces);
+  }
+
+  // Numbered through all of a thread's states.
+  static SINGE_FN Piece piece_of(const States& states, u32 p) {
+    return bit_cast<Pieces>(states[p / kPieces])[p % kPieces];
   }
 
   // Leaves the states of all reduced lanes in lane 0.
@@ -195,49 +252,61 @@ struct Reduce<Prologue, Epilogue, Combiner, kAlong, kWalk, kWidth, kOwned, kUnro
 #pragma unroll 1
     for (u32 mask = near_lanes.divisor / 2; mask > 0; mask /= 2) {
 #pragma unroll
-      for (State& state : states.lane) state = combiner.merge(state, exchange(state, mask));
+      for (int s = 0; s < kStates; ++s) {
+        const auto piece = [&](u32 p) { return exchange(piece_of(states, s * kPieces + p), mask); };
+        states.lane[s] = combiner.merge(states[s], assembled(piece));
+      }
     }
     const u32 far_step = near_lanes.divisor * kept_lanes.divisor;
-    const auto cell = [](int s, u32 thread) { return (s * kThreads + thread) * sizeof(State); };
+    const auto cell = [](u32 p, u32 thread) { return (p * kThreads + thread) * kPieceBytes; };
     // A lane writes its cell once, as it leaves, so one barrier a round is enough.
 #pragma unroll 1
     for (u32 lanes = far_lanes; lanes > 1;) {
       const u32 staying = (lanes + 1) / 2;
       if (at.far >= staying && at.far < lanes) {
 #pragma unroll
-        for (int s = 0; s < kStates; ++s) write_shared(cell(s, thread_index()), states[s]);
+        for (u32 p = 0; p < kStates * kPieces; ++p) {
+          write_shared(cell(p, thread_index()), piece_of(states, p));
+        }
       }
       sync_block();
       if (at.far + staying < lanes) {
 #pragma unroll
         for (int s = 0; s < kStates; ++s) {
-          const State other = read_shared<State>(cell(s, thread_index() + staying * far_step));
-          states.lane[s] = combiner.merge(states[s], other);
+          const auto piece = [&](u32 p) {
+            return read_shared<Piece>(cell(s * kPieces + p, thread_index() + staying * far_step));
+          };
+          states.lane[s] = combiner.merge(states[s], assembled(piece));
         }
       }
       lanes = staying;
     }
   }
 
-  // The partial states follow the counters, as [group][split][state][kept lane].
-  SINGE_FN State* partials(u32 group, u32 split, const ThreadCoordinates& at) const {
-    State* first = reinterpret_cast<State*>(rendezvous.workspace + (groups.divisor + 1) / 2 * 2);
-    return first + (group * splits + split) * kStates * kept_lanes.divisor + at.kept;
+  // The partial states follow the counters, as [group][split][piece][kept lane].
+  SINGE_FN Piece* partials(u32 group, u32 split, const ThreadCoordinates& at) const {
+    Piece* first = reinterpret_cast<Piece*>(rendezvous.workspace + (groups.divisor + 1) / 2 * 2);
+    return first + (group * splits + split) * kStates * kPieces * kept_lanes.divisor + at.kept;
   }
 
-  SINGE_FN void publish(const States& states, State* to) const {
+  SINGE_FN void publish(const States& states, Piece* to) const {
 #pragma unroll
-    for (int s = 0; s < kStates; ++s) store(to + s * kept_lanes.divisor, states[s]);
+    for (u32 p = 0; p < kStates * kPieces; ++p) {
+      store(to + p * kept_lanes.divisor, piece_of(states, p));
+    }
   }
 
   SINGE_FN States collect(u32 group, const ThreadCoordinates& at) const {
     States states = fresh_states();
 #pragma unroll(kStates > 2 ? 2 : 4)
     for (u32 split = at.reduced; at.present && split < splits; split += reduced_lanes()) {
-      const State* from = partials(group, split, at);
+      const Piece* from = partials(group, split, at);
 #pragma unroll
       for (int s = 0; s < kStates; ++s) {
-        states.lane[s] = combiner.merge(states[s], load(from + s * kept_lanes.divisor));
+        const auto piece = [&](u32 p) {
+          return load(from + (s * kPieces + p) * kept_lanes.divisor);
+        };
+        states.lane[s] = combiner.merge(states[s], assembled(piece));
       }
     }
     return states;
@@ -246,12 +315,16 @@ struct Reduce<Prologue, Epilogue, Combiner, kAlong, kWalk, kWidth, kOwned, kUnro
   SINGE_FN void finish(const States& states, const Span (&kept)[kOwned]) const {
 #pragma unroll
     for (int o = 0; o < kOwned; ++o) {
-      typename Out::template Result<kKeptWidth> result;
+      Finished finished;
 #pragma unroll
       for (int k = 0; k < kKeptWidth; ++k) {
-        Epilogue::run(combiner.finish(states[o * kKeptWidth + k]), result.lane[k]);
+        auto combined = combiner.finish(states[o * kKeptWidth + k]);
+        unpack(combined, [&](auto&... values) {
+          Epilogue::run(values..., result_of<Out, kKeptWidth>(finished).lane[k]...);
+        });
       }
-      if (kept[o].count > 0) Out::write(kept[o].first, result, kept[o].count);
+      if (kept[o].count > 0)
+        (Out::write(kept[o].first, result_of<Out, kKeptWidth>(finished), kept[o].count), ...);
     }
   }
 };

@@ -37,11 +37,6 @@ constexpr bool kIsSummed = false;
 template <int kSlot, class T>
 constexpr bool kIsSummed<Summed<kSlot, T>> = true;
 
-template <class In>
-constexpr u32 kSlotBit = 0;
-template <int kSlot, class Layout, Access kAccess, int kWidth>
-constexpr u32 kSlotBit<Input<kSlot, Layout, kAccess, kWidth>> = kSlot < 31 ? 1u << kSlot % 31 : 0;
-
 // `kRowInvariant` has the bit of each input that stands still along a row. Those are loaded once,
 // and then the compiler also computes once what depends on them alone.
 template <class Program, Along kAlong, int kWidth, int kUnroll, int kSpacing, u32 kRowInvariant,

@@ -17,6 +17,9 @@ void plan(Problem& problem, const Target& target, std::vector<Launch>& launches)
 // The dims of a row come first.
 bool suits_row_strategy(const Problem& problem, const Target& target);
 
+// Whether a reducing kernel would write the mapped outputs of `problem` about as well as a map.
+bool maps_well_while_reducing(Problem problem);
+
 // How many row groups should share the `rows` of each of the `kept` results of a summed output.
 int64_t summing_groups(int64_t rows, int64_t length, int64_t kept, const Target& target);
 

@@ -1,9 +1,11 @@
 #include <bit>
+#include <ranges>
 
 #include "plan/operand.h"
+#include "plan/planner.h"
 #include "plan/strategies.h"
 #include "plan/thread_layout.h"
-#include "program/device_code.h"
+#include "program/single_pass.h"
 
 namespace singe {
 namespace {
@@ -12,7 +14,12 @@ namespace {
 constexpr int kBytesInFlight = 64;
 constexpr int kResidentThreads = 1024;
 constexpr int kMaxLoads = 16;
-constexpr int kMaxValues = 32;  // that a thread holds at once
+constexpr int kLoadedRegisters = 24;  // for several inputs
+constexpr int kMaxValues = 32;        // that a thread holds at once
+constexpr int kMaxStateBytes =
+    96;  // of a pack of results, which the largest block has room to merge
+// A longer prologue takes fewer values at once, and then more registers than full occupancy leaves.
+constexpr int kUnrolledNodes = 1024, kLongProgram = 64;
 
 // The same problem, over one side of the matrix alone.
 Problem side_of(const Problem& problem, Role role) {
@@ -35,25 +42,127 @@ Merged positions_of(const Problem& problem) {
   return positions;
 }
 
-}  // namespace
-
-Launch plan_reduce(Problem& problem, const Target& target) {
+// Puts the dims in the order of the largest input, which it returns.
+const Operand& follow_leader(Problem& problem) {
   const auto bytes_of = [&](const Operand& input) { return footprint(problem, input); };
   const Operand& leader = problem.inputs().empty()
                               ? problem.outputs()[0]
                               : *std::ranges::max_element(problem.inputs(), {}, bytes_of);
   simplify(problem, (leader.has_order() ? leader : problem.outputs()[0]).view);
+  return leader;
+}
 
-  const auto [prologue, epilogue] = split_at_reduction(*problem.program);
-  const Program& program = *prologue;
-  const DType accumulator = program.outputs[0].dtype;
+std::vector<int> output_slots(const Problem& problem, bool mapped) {
+  std::vector<int> slots;
+  for (int slot = 0; slot < std::ssize(problem.outputs()); ++slot) {
+    if (is_mapped(problem.program->outputs[slot]) == mapped) slots.push_back(slot);
+  }
+  return slots;
+}
+
+// The widest pack that is whole and aligned in a mapped output.
+int stored_width(const Problem& problem, const Operand& output) {
+  int width = kPackBytes / size_of(output.dtype);
+  while (width > 1 && (problem.dims[0].size % width || !runs_of(problem, output).aligned(width)))
+    width /= 2;
+  return width;
+}
+
+double order_of(const Problem& problem, const Node& reduction) {
+  const Node& order = problem.program->nodes[reduction.args[1]];
+  return reduction.op == Op::norm && order.op == Op::constant ? constant_value(order)
+                                                              : problem.order;
+}
+
+// The `Both` of all the reductions, with a bound on the size of its state.
+Combiner joint_combiner(const Problem& problem, const SinglePass& pass, bool wide_index) {
+  const Program& program = *problem.program;
+  const auto is_wide = [](const ProgramOutput& value) { return size_of(value.dtype) > 4; };
+  const bool is_padded = pass.reductions.size() > 1 &&
+                         (wide_index || std::ranges::any_of(pass.prologue->outputs, is_wide));
+  Combiner joint = {"", 0};
+  for (const int index : pass.reductions | std::views::reverse) {
+    const Node& reduction = program.node_of(program.reductions[index]);
+    const Combiner one = combiner_of(program, reduction, order_of(problem, reduction), wide_index);
+    joint = {joint.type.empty() ? one.type : "Both<" + one.type + ", " + joint.type + ">",
+             joint.state_bytes + int(round_up(one.state_bytes, is_padded ? 8 : 1))};
+  }
+  return joint;
+}
+
+// The `kStill` of kernels/reduce.cuh.
+int still_inputs(const Problem& problem) {
+  int bits = 0;
+  for (int slot = 0; slot < std::min<int>(problem.inputs().size(), 31); ++slot) {
+    const Operand& input = problem.operands[slot];
+    bool is_still = input.layout == Layout::kStrided;
+    for (int dim = 0; is_still && dim < problem.rank(); ++dim)
+      is_still = problem.dims[dim].role != Role::kReduced || input.view.strides[dim] == 0;
+    bits |= is_still << slot;
+  }
+  return bits;
+}
+
+// The slots that a thread loads before it combines any.
+int loads_of_round(const Problem& problem, int width, int nodes) {
+  const int affordable =
+      std::clamp(std::min(kMaxValues, kUnrolledNodes / nodes) / width, 1, kMaxLoads);
+  int loads = kBytesInFlight / std::max(bytes_loaded(problem, width), 1);
+  // Inputs that the caches serve take registers too, and one that is scattered takes more.
+  const unsigned still = still_inputs(problem);
+  int registers = 0, inputs = 0;
+  for (int slot = 0; const Operand& input : problem.inputs()) {
+    const bool is_still = slot < 31 && still >> slot++ & 1;
+    if (is_still || !input.moves_packs()) continue;
+    const int64_t stride = input.view.strides[0], size = size_of(input.dtype);
+    registers +=
+        stride == 1 ? divide_up(width * size, 4) : divide_up(size, 4) * (stride ? width : 1);
+    ++inputs;
+  }
+  if (inputs > 1) loads = std::min(loads, kLoadedRegisters / registers);
+  return std::bit_floor(unsigned(std::clamp(loads, 1, affordable)));
+}
+
+}  // namespace
+
+bool maps_well_while_reducing(Problem problem) {
+  // A small problem waits for a second launch longer than for narrow stores.
+  constexpr int64_t kSmallProblem = 1 << 18;
+  constexpr size_t kMostNodes = 128, kMostOperands = 16;
+
+  if (problem.program->nodes.size() > kMostNodes || problem.operands.size() > kMostOperands)
+    return false;
+  if (problem.elements() < kSmallProblem) return true;
+  const Operand& leader = follow_leader(problem);
+  return leader.has_order() && leader.view.strides[0] == 1 &&
+         std::ranges::all_of(problem.outputs(), [&](const Operand& output) {
+           const bool is_mapped =
+               footprint(problem, output) == problem.elements() * size_of(output.dtype);
+           return !is_mapped || (stored_width(problem, output) >= 4 &&
+                                 problem.dims[0].size * size_of(output.dtype) >= kSector);
+         });
+}
+
+Launch plan_reduce(Problem& problem, const Target& target) {
+  const Operand& leader = follow_leader(problem);
+  const SinglePass& pass = *as_single_pass(*problem.program);
+  const int nodes = pass.prologue->nodes.size();
   Launch launch("reduce", *problem.program, needs_wide_index(problem));
-  launch.parts = {{"Prologue", prologue}, {"Epilogue", epilogue}};
-  const Op op = problem.program->node_of(problem.program->reductions[0]).op;
-  const int state_size = state_bytes(op, accumulator, launch.wide_index);
+  launch.parts = {{"Prologue", pass.prologue}, {"Epilogue", pass.epilogue}};
+  const Combiner combiner = joint_combiner(problem, pass, launch.wide_index);
+  const std::vector<int> finished = output_slots(problem, false),
+                         mapped = output_slots(problem, true);
+
+  int widest =
+      widest_pack(*problem.program, problem.inputs(), std::max<int64_t>(problem.dims[0].size, 1));
+  for (const int slot : mapped)
+    widest = std::min(widest, stored_width(problem, problem.outputs()[slot]));
+  while (problem.dims[0].role != Role::kReduced &&
+         widest * std::max(combiner.state_bytes, 8) > kMaxStateBytes)
+    widest /= 2;
   const int64_t resident = int64_t(target.multiprocessors) *
                            std::min(kResidentThreads, target.threads_per_multiprocessor);
-  const Matrix matrix(problem, leader, state_size, resident);
+  const Matrix matrix(problem, leader, widest, resident);
   const Role packed_role = problem.dims[0].role;
   reorder(
       problem, order_by(problem.rank(), [&](int d) {
@@ -64,12 +173,8 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   const bool even = matrix.row_length % width == 0;
   const Walk walk = matrix.striped_dim > 0 ? Walk::kStriped : even ? Walk::kEven : Walk::kRagged;
 
-  const int loaded = bytes_loaded(problem, width);
-  const int affordable =
-      program.nodes.size() > 32 ? 1 : std::min(kMaxLoads, std::max(kMaxValues / width, 1));
-  const int loads =
-      std::bit_floor(unsigned(std::clamp(kBytesInFlight / std::max(loaded, 1), 1, affordable)));
-  const int slot_state_bytes = kept_width * state_size;
+  const int loads = loads_of_round(problem, width, nodes);
+  const int slot_state_bytes = kept_width * combiner.state_bytes;
   const ThreadLayout layout = choose_thread_layout(matrix, {loads, slot_state_bytes}, resident);
 
   const int64_t groups = layout.groups, round = layout.reduced() * layout.unroll;
@@ -84,7 +189,7 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   const int thread_state_bytes = layout.owned * slot_state_bytes;
   launch.blocks = groups * splits;
   launch.pack_bytes = matrix.pack_bytes;
-  if (program.nodes.size() <= 32 && loaded <= kBytesInFlight)
+  if (nodes <= kLongProgram && bytes_loaded(problem, width) <= kBytesInFlight)
     launch.resident_blocks = kResidentThreads / launch.threads;
   if (layout.far > 1) launch.shared_bytes = launch.threads * thread_state_bytes;
   if (splits > 1) {
@@ -107,25 +212,39 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   const Merged positions = positions_of(problem);
   launch.put_offsets(positions.sizes, positions.strides);
 
-  launch.spell("Reduce<Prologue, Epilogue, ", combiner_name(op, problem.order), "<",
-               traits(accumulator).device_type,
-               matrix.along_reduced ? ">, kReduced, " : ">, kKept, ", name_of(walk), ", ", width,
+  launch.spell("Reduce<Prologue, Epilogue, ", combiner.type,
+               matrix.along_reduced ? ", kReduced, " : ", kKept, ", name_of(walk), ", ", width,
                ", ", layout.owned, ", ", layout.unroll, may_split ? ", true, " : ", false, ",
                positions.sizes.size(), ", ");
   std::vector<Access> access;
   for (const Operand& input : problem.inputs()) {
     access.push_back(access_for(input, runs_of(problem, input), width, even));
   }
-  add_inputs(launch, problem, access, std::ranges::count(problem.dims, packed_role, &Dim::role));
+  const int packed_rank = std::ranges::count(problem.dims, packed_role, &Dim::role);
+  add_inputs(launch, problem, access, packed_rank);
   launch.spell(", ");
   const Problem kept = side_of(problem, Role::kPlain);
-  const Operand& output = kept.outputs()[0];
-  const bool stores_packs = even && kept_width * size_of(output.dtype) <= kPackBytes &&
-                            runs_of(kept, output).aligned(kept_width);
-  add_output(launch, kept, 0, stores_packs ? Access::kAligned : Access::kScattered);
+  launch.spell_list(finished.size(), [&](int at) {
+    const Operand& output = kept.outputs()[finished[at]];
+    const bool stores_packs = even && kept_width * size_of(output.dtype) <= kPackBytes &&
+                              runs_of(kept, output).aligned(kept_width);
+    add_output(launch, kept, finished[at], stores_packs ? Access::kAligned : Access::kScattered);
+  });
+  // With one round there is nothing to save, and with none nothing to load.
+  const int still = layout.rounds > 1 ? still_inputs(problem) : 0;
+  if (!mapped.empty() || still) {
+    launch.spell(", ");
+    launch.spell_list(mapped.size(), [&](int at) {
+      add_output(launch, problem, mapped[at], Access::kAligned, packed_rank);
+    });
+    launch.spell(", ", still);
+  }
   launch.spell(">");
 
-  launch.put(op == Op::mean ? double(matrix.reduced) : problem.order);
+  for (const int index : pass.reductions) {
+    const Node& reduction = problem.program->node_of(problem.program->reductions[index]);
+    launch.put(reduction.op == Op::mean ? double(matrix.reduced) : order_of(problem, reduction));
+  }
   launch.put_bound_pair(kRendezvousSlot);
   return launch;
 }

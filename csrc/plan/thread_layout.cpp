@@ -10,7 +10,8 @@ namespace singe {
 namespace {
 
 constexpr int kMaxThreads = 512;
-constexpr int kRowBytes = 256;  // that a block reads side by side, if it can
+constexpr int kOwnedStateBytes = 64;  // of all the slots that a thread owns
+constexpr int kRowBytes = 256;        // that a block reads side by side, if it can
 // Where another input lies across the leader, so many threads follow the leader's rows, and the
 // next ones follow that input. Four were up to 17% slower on an H100.
 constexpr int kTransposedLanes = 8;
@@ -81,7 +82,8 @@ ThreadLayout lay_out_threads(const Matrix& matrix, ThreadBudget budget, int thre
     layout.unroll = divide_up(own_slots, divide_up(own_slots, budget.loads));
   }
   if (matrix.kept_slots * layout.reduced() >= kWaves * resident) {
-    layout.owned = std::min(budget.loads / layout.unroll, kMaxStateBytes / budget.state_bytes);
+    layout.owned =
+        std::clamp(kOwnedStateBytes / budget.state_bytes, 1, budget.loads / layout.unroll);
   }
   layout.groups = divide_up(matrix.kept_slots, layout.kept * layout.owned);
   layout.rounds = std::max<int64_t>(divide_up(own_slots, layout.unroll), 1);
@@ -97,7 +99,7 @@ int transposed_dim(const Problem& problem) {
 
 }  // namespace
 
-Matrix::Matrix(const Problem& problem, const Operand& leader, int state_bytes, int64_t resident) {
+Matrix::Matrix(const Problem& problem, const Operand& leader, int widest, int64_t resident) {
   const Dim& fastest = problem.dims[0];
   along_reduced = fastest.role == Role::kReduced;
   interleaved = problem.rank() > 1 && problem.dims[1].role != fastest.role;
@@ -107,8 +109,7 @@ Matrix::Matrix(const Problem& problem, const Operand& leader, int state_bytes, i
   row_length = std::max<int64_t>(fastest.size, 1);
 
   const bool dense = leader.has_order() && leader.view.strides[0] == 1;
-  width = dense ? widest_pack(*problem.program, problem.inputs(), row_length) : 1;
-  if (!along_reduced) width = std::min(width, kMaxStateBytes / std::max(state_bytes, 8));
+  width = dense ? widest : 1;
   // A window costs about 60 instructions, so narrower aligned packs are better unless they are
   // tiny.
   int aligned = std::min<uint64_t>(

@@ -5,8 +5,6 @@
 
 namespace singe {
 
-inline constexpr int kMaxStateBytes = 64;  // of all the states of a thread
-
 // The problem as a matrix of kept by reduced slots, with packs along the side of the fastest dim.
 struct Matrix {
   bool along_reduced;
@@ -22,7 +20,7 @@ struct Matrix {
   int64_t kept = 1, reduced = 1;  // elements
   int64_t kept_slots, reduced_slots;
 
-  Matrix(const Problem& problem, const Operand& leader, int state_bytes, int64_t resident);
+  Matrix(const Problem& problem, const Operand& leader, int widest, int64_t resident);
 };
 
 // How a block's threads spread over the matrix; see `ReduceShape`.

@@ -7,6 +7,7 @@
 #include "program/algebra.h"
 #include "program/gathers.h"
 #include "program/partials.h"
+#include "program/single_pass.h"
 #include "support/memo.h"
 
 namespace singe {
@@ -69,6 +70,11 @@ class Backward : Derivation {
 
   Pullback derive() {
     find_wanted();
+    std::vector<bool> follows_reduction;
+    for (const Node& node : program_.nodes) {
+      const auto does = [&](NodeId argument) -> bool { return follows_reduction[argument]; };
+      follows_reduction.push_back(node.reduces() || std::ranges::any_of(node.arguments(), does));
+    }
     for (size_t o = 0; o < program_.outputs.size(); ++o) {
       const NodeId id = program_.outputs[o].node;
       if (request_.outputs[o].has_gradient) send(id, {seeds_[o], dims_[id], request_.shapes[o]});
@@ -78,8 +84,9 @@ class Backward : Derivation {
       shape -= node.reduces();
       if (terms_[id].empty()) continue;
       // Summing is left as late as it can be, so that it ends a launch. But what elements send to a
-      // row's value is summed at once, so that its own rules run once a row.
-      if (node.op == Op::input || program_.extents[id] == Extent::kRow) terms_[id] = {summed(id)};
+      // value that is made from a reduction is summed at once, so that its own rules run once a
+      // row.
+      if (node.op == Op::input || follows_reduction[id]) terms_[id] = {summed(id)};
       if (node.gathers()) {
         pass_to_table(id);
         continue;
@@ -99,17 +106,6 @@ class Backward : Derivation {
     DimMask dims;  // that it varies along in principle; `value` may be constant along some
     int shape;     // which has its sizes
   };
-
-  // Appends the dims that each further node of `program` varies along.
-  static void extend_varying_dims(const Program& program, const std::vector<DimMask>& of_inputs,
-                                  std::vector<DimMask>& of_nodes) {
-    for (const Node& node : std::span(program.nodes).subspan(of_nodes.size())) {
-      DimMask dims = node.op == Op::input ? of_inputs[node.payload] : 0;
-      for (const NodeId argument : node.arguments()) dims |= of_nodes[argument];
-      if (node.gathers()) dims = (dims & ~node.payload) | of_nodes[node.args[1]];
-      of_nodes.push_back(node.reduces() ? dims & ~node.payload : dims);
-    }
-  }
 
   Value add_input(ProgramInput input, DimMask dims) {
     input_dims_.push_back(dims);
@@ -159,6 +155,13 @@ class Backward : Derivation {
     const auto count = [&] {
       return size_input(Kind::number, term.shape, node.payload & term.dims);
     };
+    // Deviations add up to zero, so what they would send to their mean does too.
+    if (const std::optional<Deviations> deviations = deviations_of(program_, node)) {
+      using namespace algebra;
+      const Value slope = 2 * partial(id, 0, term.value, count);
+      return send(deviations->values,
+                  {slope * values_[deviations->centred], term.dims, term.shape});
+    }
     for (int which = 0; which < traits(node.op).arity; ++which) {
       if (!wanted_[node.args[which]] || !follows(program_, node, which)) continue;
       send(node.args[which], {partial(id, which, term.value, count), term.dims, term.shape});

@@ -109,6 +109,16 @@ const Program& intern(Program program) {
   });
 }
 
+void extend_varying_dims(const Program& program, const std::vector<DimMask>& of_inputs,
+                         std::vector<DimMask>& of_nodes) {
+  for (const Node& node : std::span(program.nodes).subspan(of_nodes.size())) {
+    DimMask dims = node.op == Op::input ? of_inputs[node.payload] : 0;
+    for (const NodeId argument : node.arguments()) dims |= of_nodes[argument];
+    if (node.gathers()) dims = (dims & ~node.payload) | of_nodes[node.args[1]];
+    of_nodes.push_back(node.reduces() ? dims & ~node.payload : dims);
+  }
+}
+
 double constant_value(const Node& node) {
   return node.dtype == DType::F64 ? std::bit_cast<double>(node.payload) : int64_t(node.payload);
 }

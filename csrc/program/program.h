@@ -98,6 +98,10 @@ struct Program {
 // Drops the nodes that no output needs, and returns the one copy of the result.
 const Program& intern(Program program);
 
+// Appends the dims that each further node of `program` varies along.
+void extend_varying_dims(const Program& program, const std::vector<DimMask>& of_inputs,
+                         std::vector<DimMask>& of_nodes);
+
 // The value of a constant node.
 double constant_value(const Node& node);
 

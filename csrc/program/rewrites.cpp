@@ -10,16 +10,15 @@ namespace {
 template <class Detail, class Result>
 using MemoOfPrograms = Memo<std::pair<const Program*, Detail>, Result>;
 
-// Makes the value of `node` the only output, in `dtype`.
-void end_with(Program& program, NodeId node, DType dtype) {
+}  // namespace
+
+void add_output(Program& program, NodeId node, DType dtype) {
   if (program.nodes[node].dtype != dtype) {
     program.nodes.push_back({Op::cast, dtype, {node}});
     node = program.nodes.size() - 1;
   }
-  program.outputs = {{node, dtype}};
+  program.outputs.push_back({node, dtype});
 }
-
-}  // namespace
 
 Subprogram without_unused_inputs(const Program& program) {
   Program compact = intern(program);
@@ -61,15 +60,17 @@ const Subprogram& without_expands(const Program& program) {
   });
 }
 
-const Hoisted& hoist(const Program& program, int reduction) {
-  static auto& memo = *new MemoOfPrograms<int, Hoisted>;
-  return memo.get(std::pair(&program, reduction), [&] {
-    const NodeId id = program.reductions[reduction].node;
-    const DType dtype = program.nodes[id].dtype;
+const Hoisted& hoist(const Program& program, const std::vector<NodeId>& nodes) {
+  static auto& memo = *new MemoOfPrograms<std::vector<NodeId>, Hoisted>;
+  return memo.get(std::pair(&program, nodes), [&] {
     Program alone = program, rest = program;
-    end_with(alone, id, dtype);
-    rest.nodes[id] = {Op::input, dtype, {}, program.inputs.size()};
-    rest.inputs.push_back({dtype, Kind::tensor});
+    alone.outputs.clear();
+    for (const NodeId id : nodes) {
+      const DType dtype = program.nodes[id].dtype;
+      add_output(alone, id, dtype);
+      rest.nodes[id] = {Op::input, dtype, {}, rest.inputs.size()};
+      rest.inputs.push_back({dtype, Kind::tensor});
+    }
     return Hoisted{without_unused_inputs(alone), without_unused_inputs(rest)};
   });
 }
@@ -88,32 +89,13 @@ const Program& with_terms_as_outputs(const Program& program, const std::vector<i
   });
 }
 
-const AroundReduction& split_at_reduction(const Program& program) {
-  static auto& memo = *new Memo<const Program*, AroundReduction>;
-  return memo.get(&program, [&] {
-    const NodeId id = program.reductions[0].node;
-    const Node& reduction = program.nodes[id];
-    Program prologue = program, epilogue = program;
-    end_with(prologue, reduction.args[0], in_register(program.nodes[reduction.args[0]].dtype));
-
-    const DType combined = in_register(reduction.dtype);
-    epilogue.inputs = {{combined, Kind::tensor}};
-    epilogue.nodes.insert(epilogue.nodes.begin(), {Op::input, combined});
-    for (Node& node : epilogue.nodes) {
-      for (int a = 0; a < traits(node.op).arity; ++a) ++node.args[a];
-    }
-    epilogue.nodes[id + 1] = {Op::cast, reduction.dtype, {0}};
-    end_with(epilogue, program.outputs[0].node + 1, program.outputs[0].dtype);
-    return AroundReduction{&intern(std::move(prologue)), &intern(std::move(epilogue))};
-  });
-}
-
 const Program& converted(const Program& program, DType dtype) {
   if (program.outputs[0].dtype == dtype) return program;
   static auto& memo = *new MemoOfPrograms<DType, const Program*>;
   return *memo.get(std::pair(&program, dtype), [&] {
     Program changed = program;
-    end_with(changed, program.outputs[0].node, dtype);
+    changed.outputs.clear();
+    add_output(changed, program.outputs[0].node, dtype);
     changed.outputs[0].squeezed = program.outputs[0].squeezed;
     return &intern(std::move(changed));
   });

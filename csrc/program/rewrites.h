@@ -21,11 +21,11 @@ const Subprogram& select(const Program& program, const std::vector<int>& outputs
 const Subprogram& without_expands(const Program& program);
 
 struct Hoisted {
-  Subprogram reduction;  // that reduction alone
-  Subprogram rest;       // the program, with its result as one more argument at the end
+  Subprogram values;  // those nodes alone
+  Subprogram rest;    // the program, with their results as more arguments at the end
 };
 
-const Hoisted& hoist(const Program& program, int reduction);
+const Hoisted& hoist(const Program& program, const std::vector<NodeId>& nodes);
 
 // `program` with the terms of a sum in the place of each output that finishes it, for the `sums`
 // among its reductions.
@@ -35,13 +35,8 @@ const Program& with_terms_as_outputs(const Program& program, const std::vector<i
 // would be cut to size after every step.
 inline DType in_register(DType dtype) { return size_of(dtype) < 4 ? DType::I32 : dtype; }
 
-// A program of one reduction, as the two that a reducing kernel runs.
-struct AroundReduction {
-  const Program* prologue;  // from the same inputs to what is combined
-  const Program* epilogue;  // from the combined value to the output
-};
-
-const AroundReduction& split_at_reduction(const Program& program);
+// Gives a program that is not yet interned one more output: the value of `node`, in `dtype`.
+void add_output(Program& program, NodeId node, DType dtype);
 
 // `program`, with its only output converted to `dtype`.
 const Program& converted(const Program& program, DType dtype);

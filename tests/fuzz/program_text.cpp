@@ -11,6 +11,7 @@
 #include "program/device_code.h"
 #include "program/gathers.h"
 #include "program/parser.h"
+#include "program/single_pass.h"
 #include "support/refusal.h"
 
 namespace {
@@ -114,9 +115,10 @@ void check(const Program& program) {
 
 void check_rewrites(const Program& program) {
   for (size_t index = 0; index < program.reductions.size(); ++index) {
-    const auto& [reduction, rest] = hoist(program, index);
+    const auto& [reduction, rest] = hoist(program, {program.reductions[index].node});
     check(*reduction.program), check(*rest.program);
-    if (index == 0) check(*split_at_reduction(*reduction.program).prologue);
+    if (const auto& pass = as_single_pass(*reduction.program))
+      check(*pass->prologue), check(*pass->epilogue);
   }
 }
 

@@ -266,21 +266,21 @@ fuse.chain
 fuse.adam
   stream: Stream<Program, kEven, 4, 1, List<Input<0, Strided<f32, 1>, kAligned, 4>, Input<1, Strided<f32, 1>, kAligned, 4>, Input<2, Strided<f32, 1>, kAligned, 4>, Input<3, Strided<f32, 1>, kAligned, 4>, Immediate<4, f64>>, List<Output<0, Strided<f32, 1>, kAligned>, Output<1, Strided<f32, 1>, kAligned>, Output<2, Strided<f32, 1>, kAligned>>>
 sum.all
-  reduce: Reduce<Prologue, Epilogue, Sum<f32>, kReduced, kEven, 8, 1, 4, true, 1, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>>, Output<0, Strided<bf16, 1>, kAligned>>
+  reduce: Reduce<Prologue, Epilogue, Sum<f32>, kReduced, kEven, 8, 1, 4, true, 1, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>>, List<Output<0, Strided<bf16, 1>, kAligned>>>
 sum.rows
-  reduce: Reduce<Prologue, Epilogue, Sum<f32>, kReduced, kEven, 8, 1, 4, false, 1, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>>, Output<0, Strided<bf16, 1>, kAligned>>
+  reduce: Reduce<Prologue, Epilogue, Sum<f32>, kReduced, kEven, 8, 1, 4, false, 1, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>>, List<Output<0, Strided<bf16, 1>, kAligned>>>
 sum.short_rows
-  reduce: Reduce<Prologue, Epilogue, Sum<f32>, kReduced, kEven, 4, 1, 3, false, 1, List<Input<0, Matrix<f32, 1, 1>, kAligned, 4>>, Output<0, Strided<f32, 1>, kAligned>>
+  reduce: Reduce<Prologue, Epilogue, Sum<f32>, kReduced, kEven, 4, 1, 3, false, 1, List<Input<0, Matrix<f32, 1, 1>, kAligned, 4>>, List<Output<0, Strided<f32, 1>, kAligned>>>
 sum.columns
-  reduce: Reduce<Prologue, Epilogue, Sum<f32>, kKept, kEven, 8, 1, 4, true, 1, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>>, Output<0, Strided<bf16, 1>, kAligned>>
+  reduce: Reduce<Prologue, Epilogue, Sum<f32>, kKept, kEven, 8, 1, 4, true, 1, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>>, List<Output<0, Strided<bf16, 1>, kAligned>>>
 sum.nchw_channels
-  reduce: Reduce<Prologue, Epilogue, Sum<f32>, kReduced, kEven, 8, 1, 4, false, 1, List<Input<0, Matrix<f16, 2, 1>, kAligned, 8>>, Output<0, Strided<f16, 1>, kAligned>>
+  reduce: Reduce<Prologue, Epilogue, Sum<f32>, kReduced, kEven, 8, 1, 4, false, 1, List<Input<0, Matrix<f16, 2, 1>, kAligned, 8>>, List<Output<0, Strided<f16, 1>, kAligned>>>
 amax.middle
-  reduce: Reduce<Prologue, Epilogue, Max<f32>, kKept, kEven, 8, 1, 4, false, 1, List<Input<0, Matrix<bf16, 2, 1>, kAligned, 8>>, Output<0, Strided<bf16, 1>, kAligned>>
+  reduce: Reduce<Prologue, Epilogue, Max<f32>, kKept, kEven, 8, 1, 4, false, 1, List<Input<0, Matrix<bf16, 2, 1>, kAligned, 8>>, List<Output<0, Strided<bf16, 1>, kAligned>>>
 argmax.logits
-  reduce: Reduce<Prologue, Epilogue, ArgMax<f32>, kReduced, kEven, 8, 1, 4, false, 1, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>>, Output<0, Strided<i64, 1>, kAligned>>
+  reduce: Reduce<Prologue, Epilogue, ArgMax<f32>, kReduced, kEven, 8, 1, 4, false, 1, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>>, List<Output<0, Strided<i64, 1>, kAligned>>>
 logsumexp.logits
-  reduce: Reduce<Prologue, Epilogue, LogSumExp<f32>, kReduced, kEven, 8, 1, 4, false, 1, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>>, Output<0, Strided<bf16, 1>, kAligned>>
+  reduce: Reduce<Prologue, Epilogue, LogSumExp<f32>, kReduced, kEven, 8, 1, 4, false, 1, List<Input<0, Matrix<bf16, 1, 1>, kAligned, 8>>, List<Output<0, Strided<bf16, 1>, kAligned>>>
 rope.prefill
   rotary: Rotary<Program, bf16, bf16, bf16, false, false, false, 8, 2>
 rms_norm.prefill

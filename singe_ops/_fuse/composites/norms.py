@@ -96,29 +96,26 @@ def group_norm(
     fits = all(x is None or are_equal(x.shape, input.shape[1:2]) for x in (weight, bias))
     require(fits, "a weight and a bias for each channel")
     groups = (num_groups, input.shape[1] // num_groups)
-    if input.ndim > 2 and math.prod(input.shape[2:]) * groups[1] > _LONGEST_HELD_GROUP:
-        return _group_norm_by_channel(input, groups, weight, bias, eps)
     shape = (*groups, *[1] * (input.ndim - 2))
     weight, bias = (x if x is None else x.view(shape) for x in (weight, bias))
-    normed = _standardised(torch.unflatten(input, 1, groups), list(range(2, input.ndim + 1)), eps)
+    grouped = torch.unflatten(input, 1, groups)
+    if input.ndim > 2 and math.prod(input.shape[2:]) * groups[1] > _LONGEST_HELD_GROUP:
+        return _group_norm_by_channel(grouped, weight, bias, eps).flatten(1, 2)
+    normed = _standardised(grouped, list(range(2, input.ndim + 1)), eps)
     return _affine(normed, weight, bias).flatten(1, 2)
 
 
 def _group_norm_by_channel(
-    x: Tensor, groups: tuple[int, int], weight: Tensor | None, bias: Tensor | None, eps: float
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
     """Each pass sees whole channels, so that its packs need not end where a group does."""
-    pixels, share = list(range(2, x.ndim)), 1 / math.prod(x.shape[2:])
-    # Not `mean`, whose gradient would divide once for each element.
-    means = x.sum(pixels, keepdim=True) * share
-    variances = (x - means.detach()).square().sum(pixels, keepdim=True) * share
-    shape = means.shape
-    means, variances = (one.reshape(shape[0], *groups) for one in (means, variances))
-    mean = means.mean(-1, keepdim=True)
-    scale = ((variances + (means - mean).square()).mean(-1, keepdim=True) + eps).rsqrt()
-    scale = scale * (torch.ones_like(means) if weight is None else weight.view(groups))
-    shift = (0 if bias is None else bias.view(groups)) - mean * scale
-    return x * scale.reshape(shape) + shift.reshape(shape)
+    pixels = list(range(3, x.ndim))
+    means = x.mean(pixels, keepdim=True)
+    variances = (x - means).square().mean(pixels, keepdim=True)
+    mean = means.mean(2, keepdim=True)
+    scale = ((variances + (means - mean).square()).mean(2, keepdim=True) + eps).rsqrt()
+    scale = scale * (torch.ones_like(means) if weight is None else weight)
+    return x * scale + ((0 if bias is None else bias) - mean * scale)
 
 
 @composite()

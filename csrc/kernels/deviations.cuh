@@ -1,0 +1,78 @@
+// Combiners of the squared deviations from the mean, in one pass.
+//
+// The state holds sums of deviations from a centre, which moves to the mean so far after each
+// batch. The first sum keeps what the centre's rounding lost, so an offset costs no precision.
+#pragma once
+
+#include "rescaled.cuh"
+
+namespace singe {
+
+template <class T>
+struct SquaredDeviations {
+  using Value = T;
+  struct State {
+    T count, centre, sum, squares;
+  };
+
+  f64 parameter;
+
+  static SINGE_FN T neutral() { return 0; }
+  SINGE_FN State start() const { return {}; }
+
+  SINGE_FN State merge(State a, State b) const {
+    const T count = a.count + b.count;
+    const T centre =
+        a.count == 0 ? b.centre : ::fma(b.centre - a.centre, b.count * share_of(count), a.centre);
+    a = moved(a, centre), b = moved(b, centre);
+    return {count, centre, a.sum + b.sum, a.squares + b.squares};
+  }
+
+  template <int kSize, int kPacks>
+  SINGE_FN State absorb(State state, Lanes<T, kSize> values, const Places<kPacks>& places) const {
+    constexpr u32 kWidth = kSize / kPacks;
+    if (state.count == 0) state.centre = values[0];
+    T squares = 0;
+    u32 count = 0;
+#pragma unroll
+    for (u32 k = 0; k < kSize; ++k) {
+      const bool exists = k % kWidth < places.counts[k / kWidth];
+      values.lane[k] = exists ? values[k] - state.centre : T(0);
+      squares = ::fma(values[k], values[k], squares);
+      if (k % kWidth == 0) count += places.counts[k / kWidth];
+    }
+    state.count += T(count);
+    state.sum += combine_tree<Sum<T>, 0, kSize>(values);
+    state.squares += squares;
+    return moved(state, ::fma(state.sum, share_of(state.count), state.centre));
+  }
+
+  // A value that is not finite leaves NaN in `sum`.
+  SINGE_FN T finish(State state) const {
+    const T excess = state.sum * (state.sum / ::fmax(state.count, T(1)));
+    return op::isnan(excess) ? excess : op::maximum(less(state.squares, excess), T(0));
+  }
+
+ private:
+  // Any centre near the mean will do, so this need not be exact.
+  static SINGE_FN T share_of(T count) { return rough_reciprocal(::fmax(f32(count), 1.f)); }
+
+  // Squares that have overflowed stay infinite.
+  static SINGE_FN T less(T squares, T excess) {
+    return squares - ::fmin(excess, largest_finite<T>());
+  }
+
+  static SINGE_FN State moved(State state, T centre) {
+    const T step = centre - state.centre, sum = ::fma(-state.count, step, state.sum);
+    return {state.count, centre, sum, less(state.squares, step * (state.sum + sum))};
+  }
+};
+
+template <class T>
+struct Variance : SquaredDeviations<T> {
+  SINGE_FN T finish(typename SquaredDeviations<T>::State state) const {
+    return SquaredDeviations<T>::finish(state) / T(this->parameter);
+  }
+};
+
+}  // namespace singe
