@@ -14,16 +14,13 @@ struct Iota : Layout {
   SINGE_FN i64 element(At index) const {
     return Layout::offset(index);
   }
+};
 
-  // For a pack that runs along that dim.
-  template <int kWidth, class At>
-  SINGE_FN Lanes<i64, kWidth> pack_at(At index) const {
-    const Index first = Layout::offset(index);
-    Lanes<i64, kWidth> pack;
-#pragma unroll
-    for (u32 k = 0; k < kWidth; ++k) pack.lane[k] = first + k;
-    return pack;
-  }
+// A pack that runs along that dim. It takes one register until its lanes are used.
+struct IotaPack {
+  Index first;
+
+  SINGE_FN i64 operator[](int lane) const { return first + lane; }
 };
 
 // An output that takes one of its coordinates from a tensor. Where that is negative, the

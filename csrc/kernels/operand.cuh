@@ -34,7 +34,7 @@ struct Input {
   static constexpr bool kWhole = kIsPack && Layout::kIsInMemory;
 
   struct Fetched {
-    Choose<kWhole, Pack<T, kWidth>,
+    Choose<kIsPack, Choose<kWhole, Pack<T, kWidth>, IotaPack>,
            Choose<kAccess == kWindow, Window<T, kWidth>,
                   Choose<kAccess == kBroadcast, Splat<T>, Lanes<T, kWidth>>>>
         held;
@@ -75,7 +75,7 @@ struct Input {
                                    : Layout::kFinelyInterleaved ? Caching::kWholeLine
                                                                 : Caching::kPlain;
       if constexpr (kWhole) held.words = load_global<sizeof held, kCaching>(place.address);
-      if constexpr (kIsPack && !kWhole) held = layout.template pack_at<kWidth>(index);
+      if constexpr (kIsPack && !kWhole) held.first = layout.offset(index);
       if constexpr (kAccess == kWindow)
         return held.fetch(place.address, count, place.end) || !kHasBoundaries;
       if constexpr (kAccess == kBroadcast)
