@@ -27,10 +27,7 @@ class Graph:
                 torch.cuda.empty_cache()
             side.wait_stream(current)
             try:
-                # In torch 2.14, destroying any graph frees its stream's cuBLAS workspace. So one is
-                # destroyed now, and the next allocates a workspace in its own pool, which it keeps.
-                _capture_and_destroy()
-                self._graph, self._result = _capture(work)
+                self._graph, self._result = _capture(work, device)
             finally:
                 current.wait_stream(side)
 
@@ -62,12 +59,27 @@ def _side_stream(device: torch.device, purpose: str) -> Any:
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
-def _capture(work: Callable[[], Tensor]) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+@functools.cache
+def _workspace_pool(device: torch.device) -> torch.cuda.MemPool:
+    return torch.cuda.MemPool()
+
+
+def _allocate_cublas_workspaces(device: torch.device) -> None:
+    """torch frees a stream's at any time. In a pool that lasts, graphs can go on using them."""
+    with torch.cuda.use_mem_pool(_workspace_pool(device), device):
+        x = torch.zeros(8, 8, device=device, dtype=torch.float32)
+        torch.addmm(x[0], x @ x, x)  # With a bias it goes through cuBLASLt.
+
+
+def _capture(
+    work: Callable[[], Tensor], device: torch.device
+) -> tuple[torch.cuda.CUDAGraph, Tensor]:
     """`torch.cuda.graph` would wait for every stream, and empty the allocator's cache."""
     graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
     collects = gc.isenabled()
     try:
         gc.disable()  # Destroying another graph now would spoil the capture.
+        _allocate_cublas_workspaces(device)
         _begin(graph, pool)
         return graph, work()
     finally:
@@ -91,15 +103,8 @@ def _end(graph: torch.cuda.CUDAGraph, pool: Any) -> None:
         with contextlib.suppress(RuntimeError):
             torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
             torch._C._cuda_releasePool(torch.cuda.current_device(), pool)
-        _capture_and_destroy()  # Only the end of a sound capture resets the generator.
+        sound = torch.cuda.CUDAGraph()  # Only the end of a sound capture resets the generator.
+        _begin(sound, None)
+        torch.zeros(1, device="cuda")
+        sound.capture_end()
         raise
-
-
-def _capture_and_destroy() -> None:
-    graph = torch.cuda.CUDAGraph()
-    try:
-        _begin(graph, None)
-        torch.zeros(1, device="cuda")  # torch warns of an empty graph.
-    finally:
-        if torch.cuda.is_current_stream_capturing():
-            graph.capture_end()

@@ -273,6 +273,7 @@ def test_a_graph_outlives_others_that_use_cublas():
     work()
     graphs = [Graph(work, x.device) for _ in range(3)]
     del graphs[::2]
+    torch._C._cuda_clearCublasWorkspaces()  # as torch.compile does, and torch 2.14 with any graph
     torch.cuda.empty_cache()
     bystanders = [torch.zeros(1 << 23, device="cuda") for _ in range(4)]
     assert torch.equal(graphs[0].replay().cpu(), x.cpu() @ x.cpu().T)
