@@ -141,6 +141,7 @@ def _is_plain_cache(cache: Any, windows: list[tuple[str, int | None]]) -> bool:
         or (
             type(layer) is DynamicSlidingWindowLayer
             and layer.sliding_window == window
+            and window != 1  # Such a layer keeps every token.
             and not layer.record_past
         )
         for layer, (_, window) in zip(cache.layers, windows, strict=False)

@@ -46,6 +46,11 @@ def test_requests(check, options):
     check(patched, stock, batch())  # The hooks that record hidden states stay, and do no harm.
 
 
+def test_a_window_of_one_token(check):
+    stock, patched = stock_and_patched("mistral", sliding_window=1)
+    check(patched, stock, batch(), takes_own_loop=False)
+
+
 def test_an_assistant_keeps_its_loop(steps):
     stock, patched = stock_and_patched()
     inputs = {"input_ids": batch()["input_ids"][:1]}
