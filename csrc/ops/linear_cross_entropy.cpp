@@ -133,20 +133,36 @@ void multiply(Tensor out, const Tensor& a, const Tensor& b, bool adds) {
 // As many classes as a matmul takes whose result is only passing through.
 int64_t classes_in_slice(const Head& head) { return head.chunk.value_or(4096); }
 
+struct Slice {
+  int64_t start, count;
+
+  Tensor of(const Tensor& tensor, int dim) const { return tensor.narrow(dim, start, count); }
+};
+
+// The classes in slices of up to `most`. cuBLAS took 4 to 7 times as long for GPT-2's 50,257 on an
+// H100, so those past the last multiple of 8 get a slice of their own.
+std::vector<Slice> slices_of(const Head& head, int64_t most = INT64_MAX) {
+  const int64_t classes = head.weight.size(0);
+  const int64_t aligned = classes > classes_in_slice(head) ? classes / 8 * 8 : classes;
+  std::vector<Slice> slices;
+  for (int64_t start = 0; start < classes; start += slices.back().count)
+    slices.push_back({start, std::min(most, (start < aligned ? aligned : classes) - start)});
+  return slices;
+}
+
 // torch has cuBLAS add a bias before it rounds only if the result is contiguous. Added afterwards,
 // a bias is rounded the same way for most tokens, and that error does not average out.
 void project(const Head& head, const Tensor& x, Tensor logits) {
   if (!head.bias.defined()) {
-    at::mm_out(logits, x, head.weight.t());
+    for (const Slice slice : slices_of(head)) {
+      Tensor out = slice.of(logits, 1);
+      at::mm_out(out, x, slice.of(head.weight, 0).t());
+    }
   } else if (logits.is_contiguous()) {
     at::addmm_out(logits, head.bias, x, head.weight.t());
   } else {
-    for (int64_t start = 0, step = classes_in_slice(head); start < logits.size(1); start += step) {
-      const auto slice = [&](const Tensor& t, int dim) {
-        return t.slice(dim, start, start + step);
-      };
-      slice(logits, 1).copy_(at::addmm(slice(head.bias, 0), x, slice(head.weight, 0).t()));
-    }
+    for (const Slice slice : slices_of(head, classes_in_slice(head)))
+      slice.of(logits, 1).copy_(at::addmm(slice.of(head.bias, 0), x, slice.of(head.weight, 0).t()));
   }
 }
 
@@ -154,14 +170,13 @@ void project(const Head& head, const Tensor& x, Tensor logits) {
 // transposed at the start of its rows.
 void sum_two_chunks(const Head& head, const Tensor& gradient, const Tensor& first,
                     const Tensor& second, const Tensor& input) {
-  const int64_t classes = gradient.size(0), step = std::min(classes_in_slice(head), classes);
-  const Tensor buffer = gradient.new_empty({step, gradient.size(1)}, at::kFloat);
-  for (int64_t start = 0; start < classes; start += step) {
-    const int64_t count = std::min(step, classes - start);
-    const Tensor sum = buffer.narrow(0, 0, count);
-    multiply(sum, first.narrow(1, start, count).t(), input.slice(0, 0, first.size(0)), false);
-    multiply(sum, second.narrow(1, start, count).t(), input.slice(0, first.size(0)), true);
-    gradient.narrow(0, start, count).copy_(sum);
+  const int64_t most = std::min(classes_in_slice(head), gradient.size(0));
+  const Tensor buffer = gradient.new_empty({most, gradient.size(1)}, at::kFloat);
+  for (const Slice slice : slices_of(head, most)) {
+    const Tensor sum = buffer.narrow(0, 0, slice.count);
+    multiply(sum, slice.of(first, 1).t(), input.slice(0, 0, first.size(0)), false);
+    multiply(sum, slice.of(second, 1).t(), input.slice(0, first.size(0)), true);
+    slice.of(gradient, 0).copy_(sum);
   }
 }
 
@@ -221,23 +236,23 @@ void compute(const Head& head, const Tensor& loss, const Tensor& factor, const T
     const Tensor x = input.narrow(0, start, count);
     const Tensor logits = buffer.narrow(0, 0, count);
     project(head, x, logits);
-    entropy.measure(logits, start);
+    entropy.measure(logits, start, differentiates ? upstream : Tensor());
     if (!differentiates) continue;
 
     // From here on the buffer holds the gradient of the logits.
-    evaluate(logits_gradient(head.options, logits, rows.narrow(start, count), head.class_weight,
-                             {upstream.dim() ? upstream.narrow(0, start, count) : upstream}),
-             {logits});
-    if (head.wanted[kInput]) {
-      const Tensor out = gradients[kInput].view({tokens, hidden}).narrow(0, start, count);
-      multiply(out, logits, head.weight, false);
+    for (const Slice slice : slices_of(head)) {
+      const Tensor part = slice.of(logits, 1);
+      if (head.wanted[kInput]) {
+        const Tensor out = gradients[kInput].view({tokens, hidden}).narrow(0, start, count);
+        multiply(out, part, slice.of(head.weight, 0), slice.start > 0);
+      }
+      if (head.wanted[kWeight] && !waiting.defined())
+        multiply(slice.of(gradients[kWeight], 0), part.t(), x, start > 0);
     }
-    if (!waiting.defined()) {
-      if (head.wanted[kWeight]) multiply(gradients[kWeight], logits.t(), x, start > 0);
-    } else if (start == 0) {
+    if (waiting.defined() && start == 0) {
       const auto copy = [](Builder& builder, Input x) { builder.output(x); };
       evaluate(formula({logits}, copy), {waiting});  // torch transposes several times slower
-    } else {
+    } else if (waiting.defined()) {
       sum_two_chunks(head, gradients[kWeight], waiting, logits, input);
     }
     if (head.wanted[kBias]) {

@@ -1,5 +1,6 @@
 #include "ops/loss.h"
 
+#include "backend/backend.h"
 #include "program/algebra.h"
 
 namespace singe {
@@ -31,6 +32,26 @@ Value shifted(Value logit, Value anchor, Input cap) {
   const Value shift = capped(anchor, cap);
   return capped(logit, cap) -
          (is_half(logit) ? where(shift < kLowestShift, kLowestShift, shift) : shift);
+}
+
+struct Softmax {
+  Value probability, log_total;
+};
+
+// Without a known `log_total` the row is held, and then one exponential serves both.
+Softmax softmax_of(Value x, Input log_total) {
+  if (log_total) return {apply(Op::exp, x - log_total), log_total};
+  const Value peak = reduce(Op::amax, x, kClasses), term = apply(Op::exp, x - peak);
+  const Value total = reduce(Op::sum, term, kClasses);
+  return {term * apply(Op::reciprocal, total), peak + apply(Op::log, total)};
+}
+
+// Whether a kernel holds these rows in whole packs. On an H100, their total and their gradient then
+// took 16 to 30% less time than in two passes.
+bool is_read_once(const Tensor& logits) {
+  const Backend* backend = backend_for(logits.device());
+  return backend && logits.size(1) * logits.element_size() % kPackBytes == 0 &&
+         logits.size(1) <= longest_held_row(backend->target(logits.device()));
 }
 
 Reduction reduction_named(const std::string& name) {
@@ -146,19 +167,15 @@ CrossEntropy::CrossEntropy(std::string_view op, const LossOptions& options, cons
   if (options.smoothing) spread_ = at::empty_like(rows_.log_total);
 }
 
-void CrossEntropy::measure(const Tensor& logits, int64_t start) const {
+void CrossEntropy::measure(const Tensor& logits, int64_t start, const Tensor& upstream) const {
   const int64_t count = logits.size(0);
-  const Rows rows = rows_.narrow(start, count);
+  Rows rows = rows_.narrow(start, count);
   Tensor picked = picked_.narrow(0, start, count);
   at::gather_out(picked, logits, 1, index_.narrow(0, start, count));
 
-  if (picked_.is_same(rows_.anchor)) {
-    const auto in_one_pass = [](Builder& builder, Input logit, Input anchor, Input cap) {
-      const Value total = reduce(Op::logsumexp, shifted(logit, anchor, cap), kClasses);
-      builder.output(where(apply(Op::isinf, total), double(NAN), total));  // as torch's softmax
-    };
-    evaluate(formula({logits, picked, options_.softcap}, in_one_pass), {rows.log_total});
-  } else {
+  const bool has_anchor = picked_.is_same(rows_.anchor);
+  const bool is_held = has_anchor && upstream.defined() && is_read_once(logits);
+  if (!has_anchor) {
     const auto from_maximum = [](Builder& builder, Input logit, Input cap) {
       const Value anchor = reduce(Op::amax, logit, kClasses);
       const Value term = apply(Op::exp, shifted(logit, anchor, cap));
@@ -166,16 +183,29 @@ void CrossEntropy::measure(const Tensor& logits, int64_t start) const {
       builder.output(apply(Op::log, reduce(Op::sum, term, kClasses)));
     };
     evaluate(formula({logits, options_.softcap}, from_maximum), {rows.anchor, rows.log_total});
+  } else if (!is_held) {
+    const auto in_one_pass = [](Builder& builder, Input logit, Input anchor, Input cap) {
+      const Value total = reduce(Op::logsumexp, shifted(logit, anchor, cap), kClasses);
+      builder.output(where(apply(Op::isinf, total), double(NAN), total));  // as torch's softmax
+    };
+    evaluate(formula({logits, picked, options_.softcap}, in_one_pass), {rows.log_total});
   }
 
-  if (!options_.smoothing) return;
-  const auto spread = [](Builder& builder, Input logit, Input anchor, Input cap, Input weight) {
-    const Value term = shifted(logit, anchor, cap);
-    builder.output(
-        reduce(Op::sum, weight ? term * builder.cast(weight, term.dtype) : term, kClasses));
-  };
-  evaluate(formula({logits, rows.anchor, options_.softcap, weight_}, spread),
-           {spread_.narrow(0, start, count)});
+  if (options_.smoothing) {
+    const auto spread = [](Builder& builder, Input logit, Input anchor, Input cap, Input weight) {
+      const Value term = shifted(logit, anchor, cap);
+      builder.output(
+          reduce(Op::sum, weight ? term * builder.cast(weight, term.dtype) : term, kClasses));
+    };
+    evaluate(formula({logits, rows.anchor, options_.softcap, weight_}, spread),
+             {spread_.narrow(0, start, count)});
+  }
+
+  if (!upstream.defined()) return;
+  std::vector<IValue> destinations = {logits};
+  if (is_held) destinations.emplace_back(std::exchange(rows.log_total, Tensor()));
+  const Upstream own = {upstream.dim() ? upstream.narrow(0, start, count) : upstream};
+  evaluate(logits_gradient(options_, logits, rows, weight_, own), destinations);
 }
 
 void CrossEntropy::finish(const Tensor& loss) const {
@@ -210,7 +240,7 @@ Application logits_gradient(const LossOptions& options, const Tensor& logits, co
     // Selected and not multiplied away, since the divisor is zero if every target is ignored.
     const Value scale =
         where(label < builder.integer(0), 0.0, divisor ? upstream / divisor : upstream);
-    const Value probability = apply(Op::exp, shifted(logit, anchor, cap) - log_total);
+    const auto [probability, total] = softmax_of(shifted(logit, anchor, cap), log_total);
     const Value own = smoothing ? scale * target_weight * confidence : scale * target_weight;
     Value gradient =
         where(equal(builder.cast(column, label.dtype), label), probability - 1, probability) * own;
@@ -221,13 +251,14 @@ Application logits_gradient(const LossOptions& options, const Tensor& logits, co
     if (of_log_total) gradient = gradient + probability * of_log_total;
     if (cap) gradient = gradient * (1 - saturation(logit, cap) * saturation(logit, cap));
     builder.output(builder.cast(gradient, logit.dtype));
+    if (!log_total) builder.output(total);
   };
   const SymInt classes = logits.sym_size(1);
   const bool smooths = options.smoothing.has_value();
   return formula({logits, FormulaOperand::iota(classes), rows.label, rows.target_weight,
                   rows.anchor, rows.log_total, options.softcap, upstream.loss, upstream.divisor,
                   upstream.log_total, confidence(options), options.smoothing,
-                  total_weight(options, weight, classes, rows.log_total.scalar_type()),
+                  total_weight(options, weight, classes, rows.target_weight.scalar_type()),
                   smooths ? IValue(classes) : IValue(), smooths ? weight : Tensor()},
                  build);
 }

@@ -50,8 +50,9 @@ class CrossEntropy {
   CrossEntropy(std::string_view op, const LossOptions& options, const Tensor& target, Rows rows,
                const Tensor& weight, int64_t classes, const Tensor& divisor);
 
-  // Takes in the rows from `start` on, and fills their `anchor` and `log_total`.
-  void measure(const Tensor& logits, int64_t start) const;
+  // Takes in the rows from `start` on, and fills their `anchor` and `log_total`. Given the
+  // `upstream` gradient of all the rows' losses, it overwrites the logits with their gradient.
+  void measure(const Tensor& logits, int64_t start, const Tensor& upstream = {}) const;
 
   // Once every row is measured. `loss` is `[rows]` or 0-d.
   void finish(const Tensor& loss) const;
@@ -73,6 +74,7 @@ struct Upstream {
   Tensor log_total = {};  // which only a second derivative reaches
 };
 
+// Without `rows.log_total`, the program computes that too, as its second output.
 Application logits_gradient(const LossOptions& options, const Tensor& logits, const Rows& rows,
                             const Tensor& weight, const Upstream& upstream);
 

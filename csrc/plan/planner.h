@@ -17,6 +17,9 @@ void plan(Problem& problem, const Target& target, std::vector<Launch>& launches)
 // The dims of a row come first.
 bool suits_row_strategy(const Problem& problem, const Target& target);
 
+// In elements, for a program of a few reductions.
+int64_t longest_held_row(const Target& target);
+
 // Whether a reducing kernel would write the mapped outputs of `problem` about as well as a map.
 bool maps_well_while_reducing(Problem problem);
 

@@ -186,6 +186,16 @@ def test_no_matmul_is_spent_on_a_gradient_that_nobody_needs(trained, reduction, 
     assert sum(event.name in ("aten::mm", "aten::addmm_") for event in profile.events()) == matmuls
 
 
+def test_an_odd_vocabulary_leaves_its_last_classes_to_matmuls_of_their_own():
+    tensors = [p.requires_grad_() for p in head((6,), 8, 5003)[:2]]
+    with torch.profiler.profile(record_shapes=True) as profile:
+        linear_cross_entropy(*tensors, targets((6,), 5003))
+    matmuls = [event for event in profile.events() if event.name in ("aten::mm", "aten::addmm_")]
+    sizes = {size for event in matmuls for shape in event.input_shapes for size in shape}
+    assert sizes == {6, 8, 5000, 3}
+    assert_as_accurate(*both(linear_cross_entropy, targets((6,), 5003)), head((6,), 8, 5003))
+
+
 @on("portable", "cuda")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_autocast_narrows_the_head_as_it_does_a_linear_layer(device, dtype):
