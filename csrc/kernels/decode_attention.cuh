@@ -161,6 +161,11 @@ struct DecodeAttention {
     const i64 guess = lengths.data ? peek(lengths.at(0, 0, 0, block.batch)) : capacity;
     share_out_keys(block, smaller<u64>(guess, capacity));
     const i32 key = block.begin + thread_index();
+    const i64 masked = block.begin + thread_index() * (64 / sizeof(Mask));
+    if (mask.data && masked < block.end) {
+      const Query query = query_of(block, 0);
+      prefetch_to_l2(mask.at(masked, query.token, query.head, block.batch));
+    }
     if (!kAligned || key >= smaller<i32>(block.end, block.begin + kKeysOfRound)) return;
 #pragma unroll
     for (i32 channel = 0; channel < kChannels; channel += 64 / sizeof(T)) {
