@@ -233,11 +233,12 @@ Runs runs_of(const Problem& problem, const Operand& operand) {
 }
 
 Access access_for(const Operand& operand, const Runs& runs, int width, bool on_grid) {
-  const bool is_whole = runs.stride == 0 || (on_grid && runs.aligned(width));
-  if (operand.layout == Layout::kIota && (width == 1 || !is_whole)) return Access::kScattered;
+  if (operand.layout == Layout::kIota && width == 1) return Access::kScattered;
   if (width == 1)
     return operand.layout == Layout::kPadGradient ? Access::kScattered : Access::kAligned;
   if (runs.stride == 0) return Access::kBroadcast;
+  if (operand.layout == Layout::kIota)  // which has no address to align
+    return runs.stride == 1 ? Access::kAligned : Access::kScattered;
   if (on_grid && runs.aligned(width)) return Access::kAligned;
   // A window shifts whole registers.
   const bool fills_a_word = width * size_of(operand.dtype) >= 4;
@@ -251,10 +252,11 @@ bool is_congruent(const Operand& a, const Operand& b, int width) {
 
 int widest_pack(const Program& program, std::span<const Operand> operands, int64_t length) {
   constexpr int kRegisterBytes = 256, kUnrolledNodes = 1024;
+  // In a long row, too few packs cross its end to matter.
+  const bool has_whole_packs = length % kPackBytes == 0 || length > kPackBytes * kPackBytes;
   int element_bytes = 0, largest = 0;
   for (const Operand& operand : operands) {
-    const bool is_still =
-        length % kPackBytes == 0 && operand.has_order() && operand.view.strides[0] == 0;
+    const bool is_still = has_whole_packs && operand.has_order() && operand.view.strides[0] == 0;
     if (!operand.moves_packs() || is_still) continue;
     element_bytes += size_of(operand.dtype);
     largest = std::max(largest, size_of(operand.dtype));
