@@ -18,7 +18,7 @@ namespace singe {
 
 struct alignas(8) RowShape {
   Index rows, slots_per_row;  // the one on the packed side counts packs
-  u32 lane_bits;              // log2 of the threads that share a row
+  u32 lane_bits;              // log2 of the threads that share a row, rounded up in a cluster
   u32 groups_of_cluster;      // or of a block, so that one kernel serves blocks of any size
   u32 groups;                 // that take the rows in turn, if an output is summed
 };
@@ -90,6 +90,7 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kRowInvariant, List<In...
 
  private:
   SINGE_FN Index slot_of(int u) const {
+    if constexpr (Group::kInCluster) return thread_in_cluster() + u * kClusterBlocks * kThreads;
     return (thread_in_cluster() / kSpacing & ((1u << lane_bits) - 1)) + (Index(u) << lane_bits);
   }
 

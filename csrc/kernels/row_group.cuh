@@ -92,7 +92,7 @@ struct RowGroup {
       }
       sync_block();
     }
-    const u32 own = (warp & -warps) * kSpacing + (lane & (cells - 1));
+    const u32 own = kInCluster ? lane : (warp & -warps) * kSpacing + (lane & (cells - 1));
 #pragma unroll
     for (int r = 0; r < kRows; ++r) states[r] = read_shared<State>(cell(r, own));
 #pragma unroll(kInCluster ? 4 : 1)
@@ -108,7 +108,7 @@ struct RowGroup {
   // A lane writes to each block. No block ends before all that it is sent has arrived.
   template <class State>
   static SINGE_FN void send_to_cluster(State state, u32 cell, u32 barrier) {
-    static_assert(kCellsPerRow >= kWarpSize && kRows * kSpacing == 1);
+    static_assert(kCellsPerRow % kWarpSize == 0 && kRows * kSpacing == 1);
     constexpr u32 kWords = Program::kCellBytes / sizeof(u64);
     const auto words =
         bit_cast<Lanes<u64, kWords>>(Lanes<State, Program::kCellBytes / sizeof(State)>{state});

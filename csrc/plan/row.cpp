@@ -186,10 +186,8 @@ bool suits_longer_shares(const Problem& problem, const Packing& packing, int mos
   const auto varies = [&](const Operand& input) {
     return input.moves_packs() && varies_along_row(problem, input);
   };
-  const int64_t length = problem.row_length();
-  return length > kLongestRowOfBlock && length <= most_blocks * kClusterThreads * kClusterLanes &&
-         !packing.is_small && packing.width == packing.widest &&
-         std::ranges::count_if(problem.inputs(), varies) == 1 &&
+  return problem.row_length() > kLongestRowOfBlock && most_blocks > 1 && !packing.is_small &&
+         packing.width == packing.widest && std::ranges::count_if(problem.inputs(), varies) == 1 &&
          largest_element(problem.operands) <= 4;
 }
 
@@ -225,7 +223,10 @@ RowGroup choose_row_group(Launch& launch, const Problem& problem, const Packing&
                          : rounded && slots > least_threads ? 4
                                                             : 1;
   int spacing = std::min(packing.side_by_side / packing.rows_of_pack(), kWarpSize);
-  const int lanes = threads_for(slots, slots_each, most_blocks * most_threads / spacing);
+  int lanes = threads_for(slots, slots_each, most_blocks * most_threads / spacing);
+  // The blocks of a full cluster grow in steps, so that their registers stay full.
+  if (!small && lanes > most_blocks * kClusterThreads && most_blocks > 1)
+    lanes = std::min<int64_t>(round_up(divide_up(slots, slots_each), kWarpSize * kWarpSize), lanes);
   if (lanes == 1 && packing.across) spacing = kWarpSize;  // the same layout, but with no shuffles
   const int step = rounded && !small ? std::max(slots_each / 4, 1) : 1;
   const int needed = round_up(divide_up(slots, lanes), step);
@@ -235,7 +236,8 @@ RowGroup choose_row_group(Launch& launch, const Problem& problem, const Packing&
   launch.threads = std::max(lanes * spacing / cluster, least_threads);
   if (cluster > 1) {
     const bool holds_more = suits_longer_shares(problem, packing, most_blocks);
-    launch.resident_blocks = (holds_more ? kClusterResidentThreads : kMaxThreads) / launch.threads;
+    const int resident_threads = holds_more ? kClusterResidentThreads : kMaxThreads;
+    launch.resident_blocks = resident_threads / launch.threads;
   } else if (packing.sums) {
     launch.resident_blocks = kSummingThreads / launch.threads;
   } else if (small) {
@@ -281,6 +283,10 @@ bool suits_row_strategy(const Problem& problem, const Target& target) {
   return rows_within(least_bytes, *transposed) * length <= kLongestRowOfBlock;
 }
 
+int64_t longest_held_row(const Target& target) {
+  return kLongestRowOfBlock * target.cluster_blocks();
+}
+
 int64_t summing_groups(int64_t rows, int64_t length, int64_t kept, const Target& target) {
   const int64_t resident =
       target.multiprocessors * kSummingThreads / threads_for(length, kSummingLanes);
@@ -318,7 +324,7 @@ Launch plan_row(Problem& problem, const Target& target) {
 
   launch.put_index(rows);
   launch.put_index(slots);
-  launch.put_index(std::countr_zero(unsigned(group.lanes)), true);
+  launch.put_index(std::bit_width(group.lanes - 1u), true);
   launch.put_index(groups_of_cluster, true);
   launch.put_index(sums ? groups : 0, true);
   launch.spell("Row<Program, ", across ? "kKept, " : "kReduced, ", packing.width, ", ",

@@ -112,6 +112,9 @@ PATHS = (
     ),
     *paths("softmax_block", r"Row<", "masked_softmax", softmax(5, 4099)),
     *paths("softmax_in_passes", r"Reduce<.*Stream<", "masked_softmax", softmax(1, 262145, True)),
+    *paths(
+        "softmax_wide_cluster", "kReduced, 8, 4,", "masked_softmax", softmax(1, 90000), bfloat16
+    ),
     *paths("softmax_cluster", r"Row<", "masked_softmax", softmax(2, 32769, True)),
     *paths(
         "row_two_outputs",

@@ -6,6 +6,7 @@ from torch.testing import assert_close
 
 import singe_ops
 from singe_ops._program.text import read, write
+from tests.support import plans
 from tests.support import values
 from tests.support.backends import on
 from tests.support.compare import assert_same_bits
@@ -247,7 +248,7 @@ def test_the_terms_of_a_weighted_sum_of_rows_are_never_stored():
     table, weight = (torch.empty(x, device="meta").requires_grad_() for x in [(32, 512), (4, 8, 1)])
     lines = ["%3 = index %0 %1 -2", "%4 = mul %3 %2", "%5 = sum %4 -2", "output %5 -2"]
     (result,) = run([table, index, weight], *lines)
-    torch.ops._singe.begin_plan(90, 132, 50 << 20)  # `plan` would drop the history
+    torch.ops._singe.begin_plan(*plans.H100)  # `plan` would drop the history
     try:
         torch.autograd.grad(result, (table, weight), torch.empty_like(result))
     finally:
