@@ -6,8 +6,7 @@ from torch.testing import assert_close
 
 import singe_ops
 from singe_ops._program.text import read, write
-from tests.support import plans
-from tests.support import values
+from tests.support import plans, values
 from tests.support.backends import on
 from tests.support.compare import assert_same_bits
 from tests.support.dispatch import SingeCalls
