@@ -39,15 +39,15 @@ struct Softmax {
 };
 
 // Without a known `log_total` the row is held, and then one exponential serves both.
-Softmax softmax_of(Value x, Input log_total) {
-  if (log_total) return {apply(Op::exp, x - log_total), log_total};
-  const Value peak = reduce(Op::amax, x, kClasses), term = apply(Op::exp, x - peak);
+Softmax softmax_of(Value logit, Value anchor, Input cap, Input log_total) {
+  if (log_total) return {apply(Op::exp, shifted(logit, anchor, cap) - log_total), log_total};
+  const Value peak = reduce(Op::amax, logit, kClasses);
+  const Value term = apply(Op::exp, capped(logit, cap) - capped(peak, cap));
   const Value total = reduce(Op::sum, term, kClasses);
-  return {term * apply(Op::reciprocal, total), peak + apply(Op::log, total)};
+  return {term * apply(Op::reciprocal, total), shifted(peak, anchor, cap) + apply(Op::log, total)};
 }
 
-// Whether a kernel holds these rows in whole packs. On an H100, their total and their gradient then
-// took 16 to 30% less time than in two passes.
+// Whether a kernel holds these rows in whole packs. Then one pass gives their total and gradient.
 bool is_read_once(const Tensor& logits) {
   const Backend* backend = backend_for(logits.device());
   return backend && logits.size(1) * logits.element_size() % kPackBytes == 0 &&
@@ -86,6 +86,41 @@ void check_targets(std::string_view op, const Tensor& target, const Tensor& inde
                      ", but got ", wide.index({wide.ne(index) & wide.ne(ignore_index)})[0].item());
   }
   at::_assert_async(valid, c10::str("singe::", op, ": a target is out of range"));
+}
+
+// `columns` has the class of each logit, or is absent to take none for a target. Without
+// `rows.log_total`, the program computes that too, as its second output.
+Application gradient_at(const FormulaOperand& columns, const SymInt& classes,
+                        const LossOptions& options, const Tensor& logits, const Rows& rows,
+                        const Tensor& weight, const IValue& total_weight,
+                        const Upstream& upstream) {
+  const auto build = [](Builder& builder, Input logit, Input column, Input label,
+                        Input target_weight, Input anchor, Input log_total, Input cap,
+                        Input upstream, Input divisor, Input of_log_total, Input confidence,
+                        Input smoothing, Input total_weight, Input classes, Input weight) {
+    // Selected and not multiplied away, since the divisor is zero if every target is ignored.
+    const Value scale =
+        where(label < builder.integer(0), 0.0, divisor ? upstream / divisor : upstream);
+    const auto [probability, total] = softmax_of(logit, anchor, cap, log_total);
+    const Value own = smoothing ? scale * target_weight * confidence : scale * target_weight;
+    const auto is_target = [&] { return equal(builder.cast(column, label.dtype), label); };
+    Value gradient =
+        (column ? where(is_target(), probability - 1, probability) : probability) * own;
+    if (smoothing) {
+      const Value expected = weight ? builder.cast(weight, own.dtype) : builder.real(1);
+      gradient = gradient + (probability * total_weight - expected) * (scale * smoothing / classes);
+    }
+    if (of_log_total) gradient = gradient + probability * of_log_total;
+    if (cap) gradient = gradient * (1 - saturation(logit, cap) * saturation(logit, cap));
+    builder.output(builder.cast(gradient, logit.dtype));
+    if (!log_total) builder.output(total);
+  };
+  const bool smooths = options.smoothing.has_value();
+  return formula({logits, columns, rows.label, rows.target_weight, rows.anchor, rows.log_total,
+                  options.softcap, upstream.loss, upstream.divisor, upstream.log_total,
+                  confidence(options), options.smoothing, total_weight,
+                  smooths ? IValue(classes) : IValue(), smooths ? weight : Tensor()},
+                 build);
 }
 
 }  // namespace
@@ -169,9 +204,10 @@ CrossEntropy::CrossEntropy(std::string_view op, const LossOptions& options, cons
 
 void CrossEntropy::measure(const Tensor& logits, int64_t start, const Tensor& upstream) const {
   const int64_t count = logits.size(0);
-  Rows rows = rows_.narrow(start, count);
+  const Rows rows = rows_.narrow(start, count);
+  const Tensor index = index_.narrow(0, start, count);
   Tensor picked = picked_.narrow(0, start, count);
-  at::gather_out(picked, logits, 1, index_.narrow(0, start, count));
+  at::gather_out(picked, logits, 1, index);
 
   const bool has_anchor = picked_.is_same(rows_.anchor);
   const bool is_held = has_anchor && upstream.defined() && is_read_once(logits);
@@ -202,10 +238,23 @@ void CrossEntropy::measure(const Tensor& logits, int64_t start, const Tensor& up
   }
 
   if (!upstream.defined()) return;
-  std::vector<IValue> destinations = {logits};
-  if (is_held) destinations.emplace_back(std::exchange(rows.log_total, Tensor()));
   const Upstream own = {upstream.dim() ? upstream.narrow(0, start, count) : upstream};
-  evaluate(logits_gradient(options_, logits, rows, weight_, own), destinations);
+  if (is_held) return overwrite_in_one_pass(logits, rows, index, own);
+  evaluate(logits_gradient(options_, logits, rows, weight_, own), {logits});
+}
+
+// Looking for the target among the logits would bind the pass by arithmetic, so it comes
+// afterwards.
+void CrossEntropy::overwrite_in_one_pass(const Tensor& logits, const Rows& rows,
+                                         const Tensor& index, const Upstream& upstream) const {
+  const IValue total = total_weight(options_, weight_, classes_, rows.log_total.scalar_type());
+  const Rows unmeasured = {rows.label, rows.target_weight, rows.anchor, {}};
+  evaluate(gradient_at(Tensor(), classes_, options_, logits, unmeasured, weight_, total, upstream),
+           {logits, rows.log_total});
+  const Tensor weight = weight_.defined() && options_.smoothing ? weight_.take(index) : Tensor();
+  const Application of_targets =
+      gradient_at(rows.label, classes_, options_, rows.anchor, rows, weight, total, upstream);
+  logits.scatter_(1, index, evaluate(of_targets)[0]);
 }
 
 void CrossEntropy::finish(const Tensor& loss) const {
@@ -233,34 +282,10 @@ void CrossEntropy::finish(const Tensor& loss) const {
 
 Application logits_gradient(const LossOptions& options, const Tensor& logits, const Rows& rows,
                             const Tensor& weight, const Upstream& upstream) {
-  const auto build = [](Builder& builder, Input logit, Input column, Input label,
-                        Input target_weight, Input anchor, Input log_total, Input cap,
-                        Input upstream, Input divisor, Input of_log_total, Input confidence,
-                        Input smoothing, Input total_weight, Input classes, Input weight) {
-    // Selected and not multiplied away, since the divisor is zero if every target is ignored.
-    const Value scale =
-        where(label < builder.integer(0), 0.0, divisor ? upstream / divisor : upstream);
-    const auto [probability, total] = softmax_of(shifted(logit, anchor, cap), log_total);
-    const Value own = smoothing ? scale * target_weight * confidence : scale * target_weight;
-    Value gradient =
-        where(equal(builder.cast(column, label.dtype), label), probability - 1, probability) * own;
-    if (smoothing) {
-      const Value expected = weight ? builder.cast(weight, own.dtype) : builder.real(1);
-      gradient = gradient + (probability * total_weight - expected) * (scale * smoothing / classes);
-    }
-    if (of_log_total) gradient = gradient + probability * of_log_total;
-    if (cap) gradient = gradient * (1 - saturation(logit, cap) * saturation(logit, cap));
-    builder.output(builder.cast(gradient, logit.dtype));
-    if (!log_total) builder.output(total);
-  };
   const SymInt classes = logits.sym_size(1);
-  const bool smooths = options.smoothing.has_value();
-  return formula({logits, FormulaOperand::iota(classes), rows.label, rows.target_weight,
-                  rows.anchor, rows.log_total, options.softcap, upstream.loss, upstream.divisor,
-                  upstream.log_total, confidence(options), options.smoothing,
-                  total_weight(options, weight, classes, rows.target_weight.scalar_type()),
-                  smooths ? IValue(classes) : IValue(), smooths ? weight : Tensor()},
-                 build);
+  return gradient_at(FormulaOperand::iota(classes), classes, options, logits, rows, weight,
+                     total_weight(options, weight, classes, rows.log_total.scalar_type()),
+                     upstream);
 }
 
 }  // namespace singe

@@ -42,6 +42,13 @@ void check_loss(const Tensor& input, const Tensor& target, const Tensor& weight,
 
 void require_constant_weight(const Tensor& weight);
 
+// What flows back into the rows. Each is 0-d or `[rows, 1]`, and the last two may be undefined.
+struct Upstream {
+  Tensor loss;            // the gradient of each row's loss
+  Tensor divisor = {};    // of that gradient
+  Tensor log_total = {};  // which only a second derivative reaches
+};
+
 // The loss of logits that come a few rows at a time.
 class CrossEntropy {
  public:
@@ -58,6 +65,9 @@ class CrossEntropy {
   void finish(const Tensor& loss) const;
 
  private:
+  void overwrite_in_one_pass(const Tensor& logits, const Rows& rows, const Tensor& index,
+                             const Upstream& upstream) const;
+
   const LossOptions& options_;
   Rows rows_;
   Tensor weight_, divisor_;
@@ -67,14 +77,6 @@ class CrossEntropy {
   Tensor spread_;  // for label smoothing, the weighted sum of the shifted logits
 };
 
-// What flows back into the rows. Each is 0-d or `[rows, 1]`, and the last two may be undefined.
-struct Upstream {
-  Tensor loss;            // the gradient of each row's loss
-  Tensor divisor = {};    // of that gradient
-  Tensor log_total = {};  // which only a second derivative reaches
-};
-
-// Without `rows.log_total`, the program computes that too, as its second output.
 Application logits_gradient(const LossOptions& options, const Tensor& logits, const Rows& rows,
                             const Tensor& weight, const Upstream& upstream);
 

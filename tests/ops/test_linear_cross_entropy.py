@@ -65,6 +65,26 @@ def test_every_option_is_as_accurate_as_eager(backend, device):
                 assert_as_accurate(*functions, tensors, upstream)
 
 
+@on("emulator", "cuda")
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "is_weighted", "options"),
+    [
+        (torch.bfloat16, "mean", False, {}),
+        (torch.float16, "none", True, {"label_smoothing": 0.1, "softcap": 5.0}),
+        (torch.bfloat16, "sum", True, {}),
+    ],
+)
+def test_rows_of_whole_packs_are_read_once(device, dtype, reduction, is_weighted, options):
+    weight = 5 * torch.rand(200, device=device) if is_weighted else None
+    target = targets((150,), 200, device)
+    upstream = torch.randn(target.shape if reduction == "none" else (), device=device)
+    functions = both(in_chunks_of(64), target, weight=weight, reduction=reduction, **options)
+    x, linear_weight, bias = head(target.shape, 24, 200, dtype, device)
+    if not options:
+        bias[::7] = -1e4  # It masks some targets too.
+    assert_as_accurate(*functions, [x, linear_weight, bias], upstream)
+
+
 @on("portable", "cuda")
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_the_error_does_not_grow_with_the_number_of_chunks(device, reduction):
@@ -79,9 +99,17 @@ def test_the_error_does_not_grow_with_the_number_of_chunks(device, reduction):
     [(300, 35_001), (4000, 35_001), (5000, 35_001), (8192, 34_000), (12_500, 34_000)],
 )
 def test_large_heads_in_one_two_and_more_chunks(device, tokens, classes, upstream):
-    functions = both(linear_cross_entropy, targets((tokens,), classes, device))
+    target = targets((tokens,), classes, device)
     tensors = head((tokens,), 2048, classes, torch.bfloat16, device)[:2]
-    assert_as_accurate(*functions, tensors, torch.tensor(upstream, device=device))
+    # For an odd vocabulary, cuBLAS rounds a few of eager's logits the other way. The tokens' errors
+    # cancel in a mean by chance, so eager's counts as at least its own standard deviation.
+    ours, theirs = both(linear_cross_entropy, target, reduction="none")
+    exact = theirs(*(x.double() for x in tensors))
+    deviation = (theirs(*tensors) - exact).norm()
+    assert (ours(*tensors) - exact).norm() <= 1.1 * deviation
+    usual_error = deviation / (target != IGNORED).sum()
+    upstream = torch.tensor(upstream, device=device)
+    assert_as_accurate(*both(linear_cross_entropy, target), tensors, upstream, usual_error)
 
 
 @pytest.mark.parametrize(("chunk", "reduction"), [(64, "mean"), (80, "sum"), (56, "none")])

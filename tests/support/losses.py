@@ -34,7 +34,7 @@ def loss_and_gradients(function, tensors, upstream=None):
     return [loss.detach(), *torch.autograd.grad(loss, leaves, upstream)]
 
 
-def assert_as_accurate(function, eager, tensors, upstream=None):
+def assert_as_accurate(function, eager, tensors, upstream=None, usual_loss_error=0.0):
     """Against float64, the loss and each gradient are at most 1.5 times as far off as eager's."""
     exact = loss_and_gradients(eager, [x.double() for x in tensors], upstream)
     ours, theirs = (loss_and_gradients(each, tensors, upstream) for each in (function, eager))
@@ -42,5 +42,6 @@ def assert_as_accurate(function, eager, tensors, upstream=None):
         assert (actual.dtype, actual.shape) == (peer.dtype, peer.shape)
         # Eager may be exact by luck, so two roundings of float32 are allowed in any case.
         rounding = 2 * torch.finfo(torch.float32).eps * expected.norm()
-        error, allowed = (actual - expected).norm(), 1.5 * (peer - expected).norm() + rounding
+        peer_error = max((peer - expected).norm(), usual_loss_error if index == 0 else 0)
+        error, allowed = (actual - expected).norm(), 1.5 * peer_error + rounding
         assert error <= allowed, f"result {index} is off by {error:.3g}, and not {allowed:.3g}"
