@@ -54,6 +54,14 @@ bool varies_along_row(const Problem& problem, const Operand& operand) {
   return false;
 }
 
+// With more, a thread has fewer registers to spare.
+bool has_one_varying_input(const Problem& problem) {
+  const auto varies = [&](const Operand& input) {
+    return input.moves_packs() && varies_along_row(problem, input);
+  };
+  return std::ranges::count_if(problem.inputs(), varies) == 1;
+}
+
 // An output that stands still along the row takes one value of each.
 bool fills_rows(const Problem& problem, const Operand& output) {
   return !is_summed(output) && varies_along_row(problem, output);
@@ -69,11 +77,14 @@ int aligned_width(const Problem& problem, int width) {
   return width;
 }
 
+bool fits_l2(const Problem& problem, const Target& target) {
+  return problem.elements() * 2 * largest_element(problem.operands) <= target.l2_bytes;
+}
+
 // Rows that are no whole packs, such as those of attention, change their length from call to call.
 // While L2 holds them, a few kernels with some idle lanes cost less than one for each length.
 bool takes_rounded_shape(const Problem& problem, const Target& target) {
-  return problem.row_length() <= kLongestRoundedRow &&
-         problem.elements() * 2 * largest_element(problem.operands) <= target.l2_bytes;
+  return problem.row_length() <= kLongestRoundedRow && fits_l2(problem, target);
 }
 
 // The shared memory of kernels/row_group.cuh, for so many rows side by side.
@@ -183,21 +194,25 @@ void choose_width(Packing& packing, const Problem& problem, const Target& target
 
 // Whether each thread of a cluster can hold `kClusterLanes` elements, and needs to.
 bool suits_longer_shares(const Problem& problem, const Packing& packing, int most_blocks) {
-  const auto varies = [&](const Operand& input) {
-    return input.moves_packs() && varies_along_row(problem, input);
-  };
   return problem.row_length() > kLongestRowOfBlock && most_blocks > 1 && !packing.is_small &&
-         packing.width == packing.widest && std::ranges::count_if(problem.inputs(), varies) == 1 &&
+         packing.width == packing.widest && has_one_varying_input(problem) &&
          largest_element(problem.operands) <= 4;
 }
 
 // The elements that a thread should hold, if the problem is not small.
-int elements_of_thread(const Problem& problem, const Packing& packing, int most_blocks) {
+int elements_of_thread(const Problem& problem, const Packing& packing, int most_blocks,
+                       const Target& target) {
   if (suits_longer_shares(problem, packing, most_blocks)) return kClusterLanes;
   if (packing.sums) return kSummingLanes;
   if (packing.across || most_blocks > 1) return kMaxLanes;
   if (packing.side_by_side > 1) return kGatheredLanes;
   const int packs = packs_of_thread(problem, packing.width, packing.widest);
+  // Half the threads with 5 or 7 packs each leave no lane idle, which was 3 to 5% faster on an
+  // H100.
+  const int64_t slots = packing.slots(problem), half = threads_for(slots, packs) / 2;
+  if (packs == 4 && half >= 128 && divide_up(slots, half) % 2 == 1 && packing.widest <= 8 &&
+      has_one_varying_input(problem) && !fits_l2(problem, target))
+    return 2 * packs * packing.widest;
   return std::min(packs * packing.widest, kMaxLanes);
 }
 
@@ -219,9 +234,10 @@ RowGroup choose_row_group(Launch& launch, const Problem& problem, const Packing&
 
   // A small problem waits on latency, so it takes all the threads that it can use.
   const int64_t slots = packing.slots(problem);
-  const int slots_each = !small ? elements_of_thread(problem, packing, most_blocks) / packing.width
-                         : rounded && slots > least_threads ? 4
-                                                            : 1;
+  const int slots_each =
+      !small ? elements_of_thread(problem, packing, most_blocks, target) / packing.width
+      : rounded && slots > least_threads ? 4
+                                         : 1;
   int spacing = std::min(packing.side_by_side / packing.rows_of_pack(), kWarpSize);
   int lanes = threads_for(slots, slots_each, most_blocks * most_threads / spacing);
   // The blocks of a full cluster grow in steps, so that their registers stay full.
@@ -276,7 +292,11 @@ bool suits_row_strategy(const Problem& problem, const Target& target) {
   if (length <= kLongestRowOfBlock && problem.elements() < kSmallestInPasses) return true;
   const Operand* transposed = find_transposed(problem, problem.operands);
   if (!transposed) {
-    const int blocks = is_flat(problem) ? most_cluster_blocks(*problem.program, target) : 1;
+    // By elements, a softmax's backward pass took 1.6 times as long in a cluster on an H100.
+    const bool is_slow = length % 2 == 1 && problem.elements() >= kSmallestInPasses &&
+                         !has_one_varying_input(problem);
+    const bool suits_cluster = is_flat(problem) && !is_slow;
+    const int blocks = suits_cluster ? most_cluster_blocks(*problem.program, target) : 1;
     return length <= kLongestRowOfBlock * blocks;
   }
   const int least_bytes = is_transposed(problem, problem.outputs()[0]) ? kSector : kPackBytes;
