@@ -37,6 +37,9 @@ _HOST_ROUNDS = 11
 _MAX_CYCLES_PER_US = 2_000
 _HOLD_MARGIN = 1.25
 
+# For this long a freed GiB, an H100 moves 14% less in any kernel, as if it were being wiped.
+_WIPE_SECONDS_PER_GIB = 0.004
+
 _NEGATE = Op("neg", torch.neg)
 
 
@@ -122,6 +125,12 @@ def _host_time(call: Call, count: int) -> float:
     return (time.perf_counter() - start) * 1e6 / count
 
 
+def _release_memory() -> None:
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep((reserved - torch.cuda.memory_reserved()) / 2**30 * _WIPE_SECONDS_PER_GIB)
+
+
 class _Recorder:
     """Captures graphs into one memory pool, so only the latest graph may be replayed.
 
@@ -142,7 +151,7 @@ class _Recorder:
     def capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         # The allocator cannot release its cache during a capture, however short of memory it is.
         if torch.cuda.memory_reserved() > self._capacity // 2:
-            torch.cuda.empty_cache()
+            _release_memory()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self.stream):
             graph.capture_begin(pool=self._pool)
