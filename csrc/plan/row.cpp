@@ -294,9 +294,9 @@ bool suits_row_strategy(const Problem& problem, const Target& target) {
   if (!transposed) {
     // By elements, a softmax's backward pass took 1.6 times as long in a cluster on an H100.
     const bool is_slow = length % 2 == 1 && problem.elements() >= kSmallestInPasses &&
-                         !has_one_varying_input(problem);
-    const bool suits_cluster = is_flat(problem) && !is_slow;
-    const int blocks = suits_cluster ? most_cluster_blocks(*problem.program, target) : 1;
+                         problem.program->reductions.size() > 2;
+    const int blocks =
+        is_flat(problem) && !is_slow ? most_cluster_blocks(*problem.program, target) : 1;
     return length <= kLongestRowOfBlock * blocks;
   }
   const int least_bytes = is_transposed(problem, problem.outputs()[0]) ? kSector : kPackBytes;
