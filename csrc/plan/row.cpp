@@ -117,17 +117,18 @@ bool is_flat(const Problem& problem) {
 
 // How many neighbouring rows a block takes together. If the outputs are not `written` across rows,
 // more than a pack's worth would leave a warp too little of each row to write.
-int rows_side_by_side(const Problem& problem, const Operand& transposed, bool written,
+int rows_side_by_side(const Problem& problem, const Operand& transposed, bool written, bool sums,
                       const Target& target) {
   const int64_t length = problem.row_length();
-  const int64_t share = std::min(kLongestRowOfBlock, problem.elements() / target.multiprocessors);
+  const int64_t share = std::min(sums ? kLongestSummedRow : kLongestRowOfBlock,
+                                 problem.elements() / target.multiprocessors);
   const int64_t wanted = written ? std::clamp(kSideBySideThreads * kMaxLanes / length,
                                               rows_within(kLineBytes / 2, transposed),
                                               rows_within(kLineBytes, transposed))
                                  : rows_within(kPackBytes, transposed);
   int rows = std::bit_floor(uint64_t(wanted));
-  while (rows > 1 &&
-         (rows * length > share || cell_bytes(*problem.program, rows) > kMaxSharedBytes))
+  while (rows > 1 && (rows * length > share ||
+                      (1 + sums) * cell_bytes(*problem.program, rows) > kMaxSharedBytes))
     rows /= 2;
   return rows;
 }
@@ -265,7 +266,6 @@ RowGroup choose_row_group(Launch& launch, const Problem& problem, const Packing&
 int shared_bytes_of(const Program& program, const Packing& packing, RowGroup group, int cluster) {
   if (cluster > 1) return cluster_cell_bytes(program, group.lanes);
   if (group.lanes * group.spacing <= kWarpSize) return 0;
-  // No operand of a problem with sums lies across its rows, so its two sets of cells stay small.
   return (1 + packing.sums) * cell_bytes(program, packing.rows_of_pack() * group.spacing);
 }
 
@@ -322,7 +322,7 @@ Launch plan_row(Problem& problem, const Target& target) {
   const bool across = std::ranges::all_of(
       problem.outputs(), [&](const Operand& output) { return is_transposed(problem, output); });
   Packing packing{sums, transposed != nullptr, across,
-                  transposed ? rows_side_by_side(problem, *transposed, across, target) : 1};
+                  transposed ? rows_side_by_side(problem, *transposed, across, sums, target) : 1};
   if (across) {
     const auto is_of_row = [&](int dim) { return problem.dims[dim].role == Role::kRow; };
     reorder(problem, order_by(problem.rank(), is_of_row));
