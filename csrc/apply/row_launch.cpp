@@ -75,28 +75,38 @@ bool sums_over_rows(const Program& program, int index, const Sizes& argument, co
          !(node.payload & 1) && std::ranges::all_of(program.outputs, only_converts);
 }
 
-// Whether holding the last dim beats a launch for each reduction that is not reused.
+bool lies_in_rows(const Tensor& tensor) {
+  return tensor.dim() == 0 || tensor.size(-1) == 1 || tensor.stride(-1) <= 1;
+}
+
+// How many rows a block must hold to read a pack's worth of each operand that lies across them.
+int64_t rows_read_together(const Application& application) {
+  int64_t rows = 1;
+  for (const IValue* operand : application.operands) {
+    if (operand->isTensor() && !lies_in_rows(operand->toTensor()))
+      rows = std::max<int64_t>({rows, 2, kPackBytes / operand->toTensor().element_size()});
+  }
+  return rows;
+}
+
+// Whether holding the last dim beats a launch for each reduction that is not reused. Only rows
+// that `are_reused` anyway are worth gathering from an operand that lies across them.
 bool saves_a_pass(const Application& application, c10::IntArrayRef box,
-                  c10::ArrayRef<Tensor> results) {
+                  c10::ArrayRef<Tensor> results, bool are_reused) {
   // Shorter rows, and those that are no whole packs, are read faster twice by the other strategies.
   constexpr int64_t kShortestRow = 64, kRowMultiple = 8;
   // That a thread has the registers for.
   constexpr size_t kMostTensors = 8, kMostNodes = 128;
 
   const Program& program = *application.program;
-  const auto lies_in_rows = [](const Tensor& tensor) {
-    return tensor.dim() == 0 || tensor.size(-1) == 1 || tensor.stride(-1) <= 1;
-  };
+  const int64_t rows = rows_read_together(application);
   const auto is_tensor = [](const IValue* operand) { return operand->isTensor(); };
   const bool fits_registers =
       program.nodes.size() <= kMostNodes && program.reductions.size() <= kMostRowReductions / 2 &&
       std::ranges::count_if(application.operands, is_tensor) + results.size() <= kMostTensors;
-  return box.size() >= 2 && box.back() >= kShortestRow && box.back() <= kLongestSummedRow &&
-         box.back() % kRowMultiple == 0 && fits_registers &&
-         std::ranges::all_of(results, lies_in_rows) &&
-         std::ranges::all_of(application.operands, [&](const IValue* operand) {
-           return !operand->isTensor() || lies_in_rows(operand->toTensor());
-         });
+  return box.size() >= 2 && box.back() >= kShortestRow && box.back() * rows <= kLongestSummedRow &&
+         box.back() % kRowMultiple == 0 && fits_registers && (rows == 1 || are_reused) &&
+         std::ranges::all_of(results, lies_in_rows);
 }
 
 // Each row group leaves a row of partial sums, and a small reduction adds those up.
@@ -114,8 +124,12 @@ bool launch_with_sums(Backend& backend, const Application& whole, const std::vec
   const int64_t length = sizes.back();
   const int64_t kept = c10::multiply_integers(c10::asIntArrayRefUnchecked(partial_sizes)) / length;
   const int64_t rows = c10::multiply_integers(sizes) / length / kept;
-  if ((kept > 1 && rows < kFewestRowsOfResult) || box.size() >= sizeof(DimMask) * 8) return false;
-  const int64_t groups = summing_groups(rows, length, kept, backend.target(device));
+  const int64_t together = rows_read_together(whole);
+  if (kept > 1 && (rows < kFewestRowsOfResult || together > 1)) return false;
+  if (box.size() >= sizeof(DimMask) * 8) return false;
+  // Rows that share a sector go by at the same time.
+  const int64_t groups = round_up(summing_groups(rows, length, kept, backend.target(device)),
+                                  together > 1 ? together * kSector / kPackBytes : 1);
   partial_sizes.insert(partial_sizes.begin(), groups);
 
   Tensors written = results.vec();
@@ -167,8 +181,10 @@ bool launch_by_rows(Backend& backend, const Application& application, const Shap
     if (reused[index] || !sums_over_rows(program, index, argument, box)) return false;
     sums.push_back(index);
   }
-  const bool is_optional = has_single_pass || !sums.empty() || !std::ranges::count(reused, true);
-  if (is_optional && (row != 1 || !saves_a_pass(application, sizes, results))) return false;
+  const bool are_reused = !has_single_pass && std::ranges::count(reused, true);
+  const bool is_optional = !sums.empty() || !are_reused;
+  if (is_optional && (row != 1 || !saves_a_pass(application, sizes, results, are_reused)))
+    return false;
   if (!sums.empty()) {
     bool done = false;
     compiling_together([&] { done = launch_with_sums(backend, application, sums, box, results); });

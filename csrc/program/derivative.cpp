@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <tuple>
+#include <utility>
 
 #include "program/algebra.h"
 #include "program/gathers.h"
@@ -19,6 +20,21 @@ bool follows(const Program& program, const Node& node, int which) {
   return traits(node.op).derivative && !is_parameter && is_in(node.dtype, kDifferentiable) &&
          is_in(program.nodes[node.args[which]].dtype, kDifferentiable) &&
          !(node.op == Op::where && which == 0);
+}
+
+// The same, with the arguments from `first` to before `last` as its first inputs.
+Subprogram led_by(Subprogram part, int first, int last) {
+  const std::vector<int> before = part.sources;
+  std::ranges::stable_partition(part.sources,
+                                [&](int source) { return source >= first && source < last; });
+  Program program = *part.program;
+  for (Node& node : program.nodes) {
+    if (node.op != Op::input) continue;
+    const size_t place =
+        std::ranges::find(part.sources, before[node.payload]) - part.sources.begin();
+    program.inputs[place] = part.program->inputs[std::exchange(node.payload, place)];
+  }
+  return {&intern(std::move(program)), std::move(part.sources)};
 }
 
 // A new program that starts as a copy of another, and applies the rules of that one's nodes.
@@ -274,8 +290,22 @@ class Backward : Derivation {
     }
     for (int* place : computed) *place += input_dims_.size();
     if (outputs.empty()) return {std::nullopt, counts_, places, gather_places, weight_places};
-    return {without_unused_inputs(builder_.finish()), counts_, places, gather_places,
-            weight_places};
+    Subprogram derived = without_unused_inputs(builder_.finish());
+    if (holds_last_dim()) derived = led_by(derived, first_seed, first_seed + seeds_.size());
+    return {derived, counts_, places, gather_places, weight_places};
+  }
+
+  // Whether elements read reductions over the last dim alone, as in a norm or a softmax. Their
+  // gradients are then laid out like those that come in, as in torch, and not like the input.
+  bool holds_last_dim() const {
+    const auto is_of_last = [&](const ProgramReduction& reduction) {
+      return program_.node_of(reduction).payload == 1;
+    };
+    const auto reads_one = [](const ProgramOutput& output) {
+      return !is_mapped(output) && !is_finished(output);
+    };
+    return std::ranges::all_of(program_.reductions, is_of_last) &&
+           std::ranges::any_of(program_.outputs, reads_one);
   }
 
   const PullbackRequest& request_;

@@ -136,7 +136,7 @@ def test_a_variance_in_one_pass_of_extreme_values(device):
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "layer_norm"])
-@pytest.mark.parametrize("shape", [(3, 72, 20), (1, 2056, 12), (2, 7, 5)])
+@pytest.mark.parametrize("shape", [(3, 72, 20), (1, 520, 37), (1, 2056, 12), (2, 7, 5)])
 def test_the_gradients_of_a_norm_on_a_permuted_input(name, shape, device):
     x = torch.randn(shape, device=device).mT.requires_grad_()
     weight = torch.randn(shape[1], device=device).requires_grad_()
@@ -145,3 +145,12 @@ def test_the_gradients_of_a_norm_on_a_permuted_input(name, shape, device):
         lambda x, w: getattr(F, name)(x, w.shape, w, eps=1e-5), x.double(), weight.double()
     )
     assert_close(actual, exact, check_dtype=False, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("channels", "strategies"), [(192, "Row Reduce"), (4096, "Reduce Reduce")])
+def test_a_norm_on_a_permuted_input_has_few_backward_launches(channels, strategies):
+    args = [half(64, channels, 56).mT.requires_grad_(), half(channels).requires_grad_()]
+    result = singe_ops.rms_norm(*args)
+    backward = Sample(result, args, torch.empty_like(result))
+    variants = plans.variants(torch.autograd.grad, backward, plans.H100)
+    assert [variant.partition("<")[0] for variant in variants] == strategies.split()
