@@ -99,7 +99,9 @@ struct Reduce<Prologue, Epilogue, Combiner, kAlong, kWalk, kWidth, kOwned, kUnro
     // A loop, so that the code of `merge_lanes` is compiled once.
 #pragma unroll 1
     for (bool has_all = !is_split;; has_all = true) {
-      merge_lanes(states, at);
+      // Lanes that no split is left for hold nothing.
+      const u32 busy = is_split && has_all ? splits : reduced_lanes();
+      merge_lanes(states, at, smaller(far_lanes, near_lanes.quotient(busy - 1) + 1));
       if (has_all) break;
       if (at.reduced == 0) publish(states, partials(group, split, at));
       if (!rendezvous.arrive(group, peeked, splits)) return;
@@ -247,8 +249,8 @@ struct Reduce<Prologue, Epilogue, Combiner, kAlong, kWalk, kWidth, kOwned, kUnro
     return bit_cast<Pieces>(states[p / kPieces])[p % kPieces];
   }
 
-  // Leaves the states of all reduced lanes in lane 0.
-  SINGE_FN void merge_lanes(States& states, const ThreadCoordinates& at) const {
+  // Leaves the states of all near lanes and the first `lanes` far ones in lane 0.
+  SINGE_FN void merge_lanes(States& states, const ThreadCoordinates& at, u32 lanes) const {
 #pragma unroll 1
     for (u32 mask = near_lanes.divisor / 2; mask > 0; mask /= 2) {
 #pragma unroll
@@ -261,7 +263,7 @@ struct Reduce<Prologue, Epilogue, Combiner, kAlong, kWalk, kWidth, kOwned, kUnro
     const auto cell = [](u32 p, u32 thread) { return (p * kThreads + thread) * kPieceBytes; };
     // A lane writes its cell once, as it leaves, so one barrier a round is enough.
 #pragma unroll 1
-    for (u32 lanes = far_lanes; lanes > 1;) {
+    while (lanes > 1) {
       const u32 staying = (lanes + 1) / 2;
       if (at.far >= staying && at.far < lanes) {
 #pragma unroll
@@ -296,17 +298,36 @@ struct Reduce<Prologue, Epilogue, Combiner, kAlong, kWalk, kWidth, kOwned, kUnro
     }
   }
 
+  // Every other block is done, so each wait for memory adds to the kernel's time in full.
   SINGE_FN States collect(u32 group, const ThreadCoordinates& at) const {
+    constexpr u32 kBatch = sizeof(States) > 64 ? 1 : sizeof(States) > 16 ? 128 / sizeof(States) : 8;
+    return kBatch > 1 && splits > 2 * reduced_lanes() ? collect_by<kBatch>(group, at)
+                                                      : collect_by<1>(group, at);
+  }
+
+  template <u32 kBatch>
+  SINGE_FN States collect_by(u32 group, const ThreadCoordinates& at) const {
     States states = fresh_states();
-#pragma unroll(kStates > 2 ? 2 : 4)
-    for (u32 split = at.reduced; at.present && split < splits; split += reduced_lanes()) {
-      const Piece* from = partials(group, split, at);
+#pragma unroll 1
+    for (u32 first = at.reduced; at.present && first < splits; first += kBatch * reduced_lanes()) {
+      States parts[kBatch];
 #pragma unroll
-      for (int s = 0; s < kStates; ++s) {
-        const auto piece = [&](u32 p) {
-          return load(from + (s * kPieces + p) * kept_lanes.divisor);
-        };
-        states.lane[s] = combiner.merge(states[s], assembled(piece));
+      for (u32 b = 0; b < kBatch; ++b) {
+        const u32 split = first + b * reduced_lanes();
+        const Piece* from = partials(group, smaller(split, splits - 1), at);
+#pragma unroll
+        for (int s = 0; s < kStates; ++s) {
+          parts[b].lane[s] =
+              assembled([&](u32 p) { return load(from + (s * kPieces + p) * kept_lanes.divisor); });
+        }
+      }
+#pragma unroll
+      for (u32 b = 0; b < kBatch; ++b) {
+        const bool exists = b == 0 || first + b * reduced_lanes() < splits;
+#pragma unroll
+        for (int s = 0; s < kStates; ++s) {
+          states.lane[s] = combiner.merge(states[s], exists ? parts[b][s] : combiner.start());
+        }
       }
     }
     return states;

@@ -10,16 +10,18 @@
 namespace singe {
 namespace {
 
-// A reduction only reads, and runs at half occupancy, so each thread keeps more loads in flight.
-constexpr int kBytesInFlight = 64;
-constexpr int kResidentThreads = 1024;
 constexpr int kMaxLoads = 16;
-constexpr int kLoadedRegisters = 24;  // for several inputs
-constexpr int kMaxValues = 32;        // that a thread holds at once
+constexpr int kMaxValues = 32;  // that a thread holds at once
 constexpr int kMaxStateBytes =
     96;  // of a pack of results, which the largest block has room to merge
 // A longer prologue takes fewer values at once, and then more registers than full occupancy leaves.
 constexpr int kUnrolledNodes = 1024, kLongProgram = 64;
+
+// The threads on a multiprocessor, and the registers in which each may load several inputs.
+struct Occupancy {
+  int threads, loaded_registers;
+};
+constexpr Occupancy kUsual = {1024, 24}, kRoomy = {512, 40};
 
 // The same problem, over one side of the matrix alone.
 Problem side_of(const Problem& problem, Role role) {
@@ -103,8 +105,36 @@ int still_inputs(const Problem& problem) {
   return bits;
 }
 
+// Fewer threads, if each must hold so much through its loop that it would spill. On an H100 that
+// took 38% less time for the backward pass of a batch norm, and up to 25% more where nothing
+// spills.
+Occupancy occupancy_for(const Problem& problem, int widest, int state_bytes) {
+  constexpr int kMostStillValues = 12, kMostStateBytes = 64;
+  if (problem.dims[0].role == Role::kReduced) return kUsual;
+  int still_values = 0;
+  for (unsigned still = still_inputs(problem); still; still &= still - 1)
+    still_values += problem.operands[std::countr_zero(still)].view.strides[0] ? widest : 1;
+  return still_values > kMostStillValues || widest * state_bytes > kMostStateBytes ? kRoomy
+                                                                                   : kUsual;
+}
+
+// The widest pack that the mapped outputs and the registers allow.
+int widest_of(const Problem& problem, const SinglePass& pass, int state_bytes) {
+  int widest =
+      widest_pack(*problem.program, problem.inputs(), std::max<int64_t>(problem.dims[0].size, 1));
+  for (const int slot : output_slots(problem, true))
+    widest = std::min(widest, stored_width(problem, problem.outputs()[slot]));
+  if (problem.dims[0].role == Role::kReduced) return widest;
+  // Each lane has a state. For an arg-reduction or a norm of halves, four lanes took 5 to 15% less
+  // time than eight on an H100.
+  const bool is_narrowed = pass.reductions.size() == 1 && largest_element(problem.inputs()) > 1;
+  while (widest * std::max(state_bytes, is_narrowed ? 4 : 8) > (is_narrowed ? 32 : kMaxStateBytes))
+    widest /= 2;
+  return widest;
+}
+
 // The slots that a thread loads before it combines any.
-int loads_of_round(const Problem& problem, int width, int nodes) {
+int loads_of_round(const Problem& problem, int width, int nodes, Occupancy occupancy) {
   const int affordable =
       std::clamp(std::min(kMaxValues, kUnrolledNodes / nodes) / width, 1, kMaxLoads);
   int loads = kBytesInFlight / std::max(bytes_loaded(problem, width), 1);
@@ -119,7 +149,7 @@ int loads_of_round(const Problem& problem, int width, int nodes) {
         stride == 1 ? divide_up(width * size, 4) : divide_up(size, 4) * (stride ? width : 1);
     ++inputs;
   }
-  if (inputs > 1) loads = std::min(loads, kLoadedRegisters / registers);
+  if (inputs > 1) loads = std::min(loads, occupancy.loaded_registers / registers);
   return std::bit_floor(unsigned(std::clamp(loads, 1, affordable)));
 }
 
@@ -153,16 +183,11 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   const std::vector<int> finished = output_slots(problem, false),
                          mapped = output_slots(problem, true);
 
-  int widest =
-      widest_pack(*problem.program, problem.inputs(), std::max<int64_t>(problem.dims[0].size, 1));
-  for (const int slot : mapped)
-    widest = std::min(widest, stored_width(problem, problem.outputs()[slot]));
-  while (problem.dims[0].role != Role::kReduced &&
-         widest * std::max(combiner.state_bytes, 8) > kMaxStateBytes)
-    widest /= 2;
+  const int widest = widest_of(problem, pass, combiner.state_bytes);
+  const Occupancy occupancy = occupancy_for(problem, widest, combiner.state_bytes);
   const int64_t resident = int64_t(target.multiprocessors) *
-                           std::min(kResidentThreads, target.threads_per_multiprocessor);
-  const Matrix matrix(problem, leader, widest, resident);
+                           std::min(occupancy.threads, target.threads_per_multiprocessor);
+  const Matrix matrix(problem, leader, widest, combiner.state_bytes, resident);
   const Role packed_role = problem.dims[0].role;
   reorder(
       problem, order_by(problem.rank(), [&](int d) {
@@ -173,7 +198,7 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   const bool even = matrix.row_length % width == 0;
   const Walk walk = matrix.striped_dim > 0 ? Walk::kStriped : even ? Walk::kEven : Walk::kRagged;
 
-  const int loads = loads_of_round(problem, width, nodes);
+  const int loads = loads_of_round(problem, width, nodes, occupancy);
   const int slot_state_bytes = kept_width * combiner.state_bytes;
   const ThreadLayout layout = choose_thread_layout(matrix, {loads, slot_state_bytes}, resident);
 
@@ -190,7 +215,7 @@ Launch plan_reduce(Problem& problem, const Target& target) {
   launch.blocks = groups * splits;
   launch.pack_bytes = matrix.pack_bytes;
   if (nodes <= kLongProgram && bytes_loaded(problem, width) <= kBytesInFlight)
-    launch.resident_blocks = kResidentThreads / launch.threads;
+    launch.resident_blocks = occupancy.threads / launch.threads;
   if (layout.far > 1) launch.shared_bytes = launch.threads * thread_state_bytes;
   if (splits > 1) {
     launch.workspace_bytes =

@@ -12,6 +12,9 @@ namespace {
 constexpr int kMaxThreads = 512;
 constexpr int kOwnedStateBytes = 64;  // of all the slots that a thread owns
 constexpr int kRowBytes = 256;        // that a block reads side by side, if it can
+constexpr int kShortestRowBytes = 64;
+// On an H100, blocks of 512 took up to 20% longer for problems of fewer rounds than this.
+constexpr int kRoundsOfLargeBlocks = 4;
 // Where another input lies across the leader, so many threads follow the leader's rows, and the
 // next ones follow that input. Four were up to 17% slower on an H100.
 constexpr int kTransposedLanes = 8;
@@ -31,17 +34,33 @@ int window_for(int64_t row_length, int widest) {
   return width;
 }
 
-bool fills_gpu(const Matrix& matrix, ThreadBudget budget, int64_t resident) {
-  return matrix.kept_slots * matrix.reduced_slots >= resident * budget.loads;
+// The elements of a pack, of which the leader has `aligned` at an aligned address. These rules were
+// measured on an H100, with one input.
+int choose_width(const Matrix& matrix, int widest, int aligned, int size, bool is_alone,
+                 bool merges_count) {
+  // Narrow packs leave a thread fewer states to merge. A small arg-reduction took up to 25% less.
+  const bool narrows = is_alone && merges_count && !matrix.along_reduced;
+  if (aligned * size >= 4) return narrows ? std::max(4 / size, 1) : aligned;
+  // A window costs about 60 instructions and many registers. Halves took up to 45% less time one
+  // by one, where the problem is small or a window would hold few of them.
+  const bool holds_few = matrix.row_length < 4 || (!matrix.along_reduced && widest < 8);
+  if (is_alone && size == 2 && (matrix.is_small || holds_few)) return aligned;
+  const int window = window_for(matrix.row_length, widest);
+  return window * size < 4 ? aligned : window;
+}
+
+bool fills_gpu(const Matrix& matrix, ThreadBudget budget, int64_t resident, int rounds = 1) {
+  return matrix.kept_slots * matrix.reduced_slots >= resident * budget.loads * rounds;
 }
 
 // Gives each output as few threads as coalescing and a full GPU need: merging them costs a round.
-ThreadLayout lay_out_threads(const Matrix& matrix, ThreadBudget budget, int threads,
+ThreadLayout lay_out_threads(const Matrix& matrix, ThreadBudget budget, int threads, int row_bytes,
                              int64_t resident) {
   const int64_t useful = ceil_power(divide_up(matrix.reduced_slots, budget.loads));
   const int64_t needed =
       std::min(useful, ceil_power(divide_up(kWaves * resident, matrix.kept_slots)));
-  const int64_t side_by_side = std::max(kRowBytes / matrix.pack_bytes, 1);
+  const int64_t side_by_side =
+      std::clamp(row_bytes / matrix.pack_bytes, 1, matrix.is_small ? kWarpSize : threads);
   const int64_t line = std::max(kLineBytes / matrix.pack_bytes, 1);
 
   ThreadLayout layout = {.threads = threads};
@@ -99,7 +118,8 @@ int transposed_dim(const Problem& problem) {
 
 }  // namespace
 
-Matrix::Matrix(const Problem& problem, const Operand& leader, int widest, int64_t resident) {
+Matrix::Matrix(const Problem& problem, const Operand& leader, int widest, int state_bytes,
+               int64_t resident) {
   const Dim& fastest = problem.dims[0];
   along_reduced = fastest.role == Role::kReduced;
   interleaved = problem.rank() > 1 && problem.dims[1].role != fastest.role;
@@ -109,16 +129,20 @@ Matrix::Matrix(const Problem& problem, const Operand& leader, int widest, int64_
   row_length = std::max<int64_t>(fastest.size, 1);
 
   const bool dense = leader.has_order() && leader.view.strides[0] == 1;
-  width = dense ? widest : 1;
-  // A window costs about 60 instructions, so narrower aligned packs are better unless they are
-  // tiny.
+  const int size = size_of(leader.dtype);
+  is_small = kept * reduced * size < resident * kBytesInFlight;
+  if (!dense) widest = 1;
   int aligned = std::min<uint64_t>(
-      width, dense ? lowest_bit(runs_of(problem, leader).starts | row_length) : 1);
+      widest, dense ? lowest_bit(runs_of(problem, leader).starts | row_length) : 1);
   // A small reduction of everything has whole packs or counts as odd, so that two kernels serve all
   // sizes.
-  if (kept == 1 && reduced < resident * width && aligned < width) aligned = 1;
-  const int window = window_for(row_length, width), size = size_of(leader.dtype);
-  width = aligned * size >= 4 || window * size < 4 ? aligned : window;
+  if (kept == 1 && reduced < resident * widest && aligned < widest) aligned = 1;
+  const bool is_alone = leader.layout == Layout::kStrided &&
+                        std::ranges::count_if(problem.inputs(), &Operand::moves_packs) == 1;
+  // Beyond half of what is small, the loads count for more than the merges.
+  const bool merges_count =
+      state_bytes > 4 && 2 * kept * reduced * size < resident * kBytesInFlight;
+  width = choose_width(*this, widest, aligned, size, is_alone, merges_count);
   pack_bytes = width * largest_element(problem.inputs());
   slots_per_row = divide_up(row_length, width);
   leading_slots = slots_per_row;
@@ -139,12 +163,17 @@ Matrix::Matrix(const Problem& problem, const Operand& leader, int widest, int64_
   reduced_slots = along_reduced ? slots : reduced;
 }
 
-// Blocks that meet through memory add microseconds at the very end, so larger blocks come first.
+// Blocks that meet through memory add microseconds at the very end. A large problem has fewer and
+// larger blocks for that reason, and a smaller one takes shorter rows if those make enough groups.
 ThreadLayout choose_thread_layout(const Matrix& matrix, ThreadBudget budget, int64_t resident) {
-  ThreadLayout layout = lay_out_threads(matrix, budget, 256, resident);
-  while (fills_gpu(matrix, budget, resident) && layout.threads < kMaxThreads &&
-         layout.groups * layout.threads * 10 < resident * 7) {
-    layout = lay_out_threads(matrix, budget, 2 * layout.threads, resident);
+  ThreadLayout layout = lay_out_threads(matrix, budget, 256, kRowBytes, resident);
+  const auto leaves_idle = [&] { return layout.groups * layout.threads * 10 < resident * 7; };
+  if (fills_gpu(matrix, budget, resident, kRoundsOfLargeBlocks))
+    return leaves_idle() ? lay_out_threads(matrix, budget, kMaxThreads, kRowBytes, resident)
+                         : layout;
+  for (int bytes = kRowBytes / 2; bytes >= kShortestRowBytes && leaves_idle(); bytes /= 2) {
+    const ThreadLayout shorter = lay_out_threads(matrix, budget, layout.threads, bytes, resident);
+    if (shorter.rounds < layout.rounds && choose_splits(shorter, resident) == 1) layout = shorter;
   }
   return layout;
 }

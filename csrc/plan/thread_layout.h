@@ -5,6 +5,9 @@
 
 namespace singe {
 
+// A reduction only reads, and runs at half occupancy, so each thread keeps more loads in flight.
+inline constexpr int kBytesInFlight = 64;
+
 // The problem as a matrix of kept by reduced slots, with packs along the side of the fastest dim.
 struct Matrix {
   bool along_reduced;
@@ -14,13 +17,15 @@ struct Matrix {
   // of each at a time.
   bool transposed_across;
   int striped_dim = 0;
+  bool is_small;  // the GPU can load all of it at once, so its time goes into waiting and merging
   int width, pack_bytes;
   int64_t rows, row_length, slots_per_row;
   int64_t leading_slots;  // that come, in memory, before the first step along the other side
   int64_t kept = 1, reduced = 1;  // elements
   int64_t kept_slots, reduced_slots;
 
-  Matrix(const Problem& problem, const Operand& leader, int widest, int64_t resident);
+  Matrix(const Problem& problem, const Operand& leader, int widest, int state_bytes,
+         int64_t resident);
 };
 
 // How a block's threads spread over the matrix; see `ReduceShape`.

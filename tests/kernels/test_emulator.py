@@ -36,7 +36,7 @@ FAULTS = {
     "misaligned": (concat_odd_widths, "window.cuh", "from - skipped", "from", "misaligned"),
     "no_barrier": (transpose, "tile.cuh", "sync_block();", "", "unwritten shared memory"),
     "early_read": (transpose, "tile.cuh", "wait_for_previous_kernel();", "", "previous kernel"),
-    "lost_block": (sum_all, "reduce.cuh", "split < splits;", "split + 1 < splits;", "not equal"),
+    "lost_block": (sum_all, "reduce.cuh", "first < splits;", "first + 1 < splits;", "not equal"),
 }
 
 

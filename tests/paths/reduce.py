@@ -1,8 +1,8 @@
 """The reduction kernel: packs along the reduced or the kept dims, in one block or split over many.
 
 Every shape is reduced by `sum` of integers, which is exact, so that one element lost or counted
-twice shows. Only elements narrower than a word keep wide packs on odd rows. `n` multiplies the
-first dim.
+twice shows. Only elements narrower than a word keep wide packs on odd rows, and halves only if
+there are many. `n` multiplies the first dim.
 """
 
 from torch import bfloat16, float32, float64, int8, int16, int32, int64
@@ -34,8 +34,8 @@ PATHS = (
     *sums("all_gapped", ALONG + SPLIT + ".*kWindow", over(None, (301, 269), gapped), int8),
     *sums("all_stepped", ALONG + SPLIT, over(None, (30001,), stepped)),
     *sums("rows_of_3", ALONG + WHOLE, over(1, (20001, 3))),
-    *sums("rows_of_7", ALONG + "kRagged, 8,.*kWindow", over(1, (9001, 7)), int16),
-    *sums("rows_of_12", ALONG + "kEven, 4,.*kWindow", over(1, (5001, 12), misaligned), int16),
+    *sums("rows_of_7", ALONG + "kRagged, 8,.*kWindow", over(1, (9701, 7)), int16),
+    *sums("rows_of_12", ALONG + "kEven, 4,.*kWindow", over(1, (5701, 12), misaligned), int16),
     *sums("rows_of_32", ALONG + "kEven" + WHOLE, over(1, (3001, 32)), int8, int32),
     *sums("rows_of_1001", ALONG + "kRagged" + WHOLE, over(1, (71, 1001)), int8, int16),
     *sums("rows_of_8192", ALONG + "kEven" + WHOLE, over(1, (9, 8192))),
@@ -44,7 +44,8 @@ PATHS = (
     *sums("short_channels", ALONG, over((0, 2), (301, 37, 6))),
     *sums("tall", ACROSS + "kEven" + SPLIT, TALL),
     *sums("tall_odd", ACROSS + SPLIT, over(0, (9001, 7)), int8, int64),
-    *sums("tall_of_3", ACROSS + "kRagged, 4,.*kWindow", over(0, (20001, 3)), int16),
+    *sums("tall_of_3", ACROSS + "kRagged, 4,.*kWindow", over(0, (20001, 3)), int8),
+    *sums("tall_of_3", ACROSS + "kEven, 1,", over(0, (30001, 3)), int16),
     *sums("tall_ragged", ACROSS + "kRagged" + SPLIT, over(0, (901, 131)), int8),
     *sums("wide", ACROSS + "kEven" + WHOLE, lambda make, n: Sample(make((2, 40000 * n)), 0)),
     *sums("middle", ACROSS + "kRagged" + WHOLE, over(1, (23, 11, 269)), int8, out=gapped),
