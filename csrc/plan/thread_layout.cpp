@@ -164,18 +164,21 @@ Matrix::Matrix(const Problem& problem, const Operand& leader, int widest, int st
 }
 
 // Blocks that meet through memory add microseconds at the very end. A large problem has fewer and
-// larger blocks for that reason, and a smaller one takes shorter rows if those make enough groups.
+// larger blocks for that reason. A smaller one takes shorter rows, or else larger blocks, only if
+// it then needs no split.
 ThreadLayout choose_thread_layout(const Matrix& matrix, ThreadBudget budget, int64_t resident) {
   ThreadLayout layout = lay_out_threads(matrix, budget, 256, kRowBytes, resident);
   const auto leaves_idle = [&] { return layout.groups * layout.threads * 10 < resident * 7; };
-  if (fills_gpu(matrix, budget, resident, kRoundsOfLargeBlocks))
-    return leaves_idle() ? lay_out_threads(matrix, budget, kMaxThreads, kRowBytes, resident)
-                         : layout;
+  const auto is_whole = [&](const ThreadLayout& one) { return choose_splits(one, resident) == 1; };
+  if (!leaves_idle()) return layout;
+  const ThreadLayout larger = lay_out_threads(matrix, budget, kMaxThreads, kRowBytes, resident);
+  if (fills_gpu(matrix, budget, resident, kRoundsOfLargeBlocks)) return larger;
   for (int bytes = kRowBytes / 2; bytes >= kShortestRowBytes && leaves_idle(); bytes /= 2) {
     const ThreadLayout shorter = lay_out_threads(matrix, budget, layout.threads, bytes, resident);
-    if (shorter.rounds < layout.rounds && choose_splits(shorter, resident) == 1) layout = shorter;
+    if (shorter.rounds < layout.rounds && is_whole(shorter)) layout = shorter;
   }
-  return layout;
+  return !is_whole(layout) && is_whole(larger) && fills_gpu(matrix, budget, resident) ? larger
+                                                                                      : layout;
 }
 
 int64_t choose_splits(const ThreadLayout& layout, int64_t resident) {
