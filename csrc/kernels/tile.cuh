@@ -5,6 +5,7 @@
 // so 2-D transposes, 3-channel interleaves and high-rank permutations are all this one kernel.
 #pragma once
 
+#include "concatenated.cuh"
 #include "staged.cuh"
 
 namespace singe {
@@ -25,6 +26,8 @@ struct alignas(8) TileShape {
   // In a shifted walk, a tile takes over each row at a multiple of this many elements in memory,
   // and stages a little past its end to make up for it. So no two blocks write to one sector.
   u32 handover;
+  // Whether the tensor's rows may start or end within a sector.
+  u32 shares_sectors;
 };
 
 template <int kSlot, class T, int kRank, Access kAccess>
@@ -80,6 +83,8 @@ struct Tile<Program, kWalk, kWidth, kRunRank, kBoxRank, kRank, List<In...>, List
     const Box box = find_box();
     wait_for_previous_kernel();
     (In::stage(box.origin), ...);
+    const bool has_row_ends = box.starts_rows || box.columns < 2 * row_length();
+    if (has_row_ends && Shape::shares_sectors) prefetch_row_ends(box);
     wait_for_staging();
     sync_block();
 
@@ -91,8 +96,7 @@ struct Tile<Program, kWalk, kWidth, kRunRank, kBoxRank, kRank, List<In...>, List
       const Row row = find_row(box, number);
       if (column < row.body) emit<kWidth>(box, row, row.head + column);
     }
-    const bool ends_rows = box.columns < 2 * row_length();
-    if (kWalk != kEven && (box.starts_rows || ends_rows)) write_row_ends(box);
+    if (kWalk != kEven && has_row_ends) write_row_ends(box);
   }
 
  private:
@@ -117,24 +121,41 @@ struct Tile<Program, kWalk, kWidth, kRunRank, kBoxRank, kRank, List<In...>, List
     return box;
   }
 
+  SINGE_FN const auto* anchor_at(const Box& box, const Row& row) const {
+    const auto& anchor = first_of(static_cast<const Out&>(*this)...);
+    return anchor.template row_start<kRunRank, kBoxRank>(box.origin, row.point);
+  }
+
   // A row outside the tensor has no columns.
   SINGE_FN Row find_row(const Box& box, u32 number) const {
     Row row = {};
-    u32 columns = box.columns;
+    u32 columns = box.columns, stop = row_length();
 #pragma unroll
     for (int d = kRunRank; d < kBoxRank; ++d) {
       row.point.along[d] = d + 1 < kBoxRank ? Shape::dims[d].extent.take(number) : number;
       if (row.point.along[d] >= box.extents[d]) columns = 0;
     }
     if constexpr (kWalk == kShifted) {
-      const auto& anchor = first_of(static_cast<const Out&>(*this)...);
-      const auto* start = anchor.template row_start<kRunRank, kBoxRank>(box.origin, row.point);
-      row.head = smaller(-misalignment<128>(start) & (Shape::handover - 1), columns);
+      const u32 phase = misalignment<128>(anchor_at(box, row));
+      row.head = smaller(-phase & (Shape::handover - 1), columns);
+      stop += -(phase + stop) & (Shape::handover - 1);
     }
-    const u32 taken = smaller(columns - row.head, row_length());
+    const u32 taken = smaller(columns, stop) - row.head;
     row.tail = kWalk == kEven ? 0 : taken % kWidth;
     row.body = taken - row.tail;
     return row;
+  }
+
+  // L2 must read a sector before a part of it is written, and it does so sooner if it is asked to.
+  SINGE_FN void prefetch_row_ends(const Box& box) const {
+#pragma unroll 1
+    for (u32 item = thread_index(); item < 2 * Shape::rows; item += kThreads) {
+      const Row row = find_row(box, item / 2);
+      const u32 first = box.starts_rows ? 0 : row.head, stop = row.head + row.body + row.tail;
+      const auto* edge = anchor_at(box, row) + (item % 2 ? stop : first);
+      if (first < stop && misalignment<32 / sizeof *edge>(edge) != 0)
+        prefetch_to_l2(edge - item % 2);
+    }
   }
 
   // Adjacent threads take the elements that whole packs left over, so that they share a request.

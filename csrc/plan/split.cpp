@@ -55,6 +55,7 @@ std::vector<Problem> split_concatenated(const Problem& problem) {
   const int64_t slice_bytes =
       problem.elements() / problem.dims[dim].size * size_of(problem.operands[0].dtype);
   const size_t most = pieces.size() > 2 ? most_pieces(problem) : 2;
+  if (pieces.size() <= most && wants_tiles(problem)) return {};
 
   std::vector<Problem> parts;
   size_t first = 0;
@@ -75,7 +76,7 @@ std::vector<Problem> split_concatenated(const Problem& problem) {
 }
 
 std::vector<Problem> split_padded(const Problem& problem) {
-  if (problem.operands[0].view.strides[0] == 1) return {};
+  if (problem.operands[0].view.strides[0] == 1 || wants_tiles(problem)) return {};
   std::vector<Problem> parts;
   Problem inside = problem;
   for (int d = problem.rank(); d-- > 0;) {

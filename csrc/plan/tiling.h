@@ -7,6 +7,9 @@ namespace singe {
 
 inline constexpr int kBankRow = 128;  // the bytes of all banks of shared memory side by side
 
+// The same problem, with a padded or concatenated input as the strided one that lies most like it.
+Problem as_strided(Problem problem);
+
 // A problem with its dims in the three groups of kernels/tile.cuh.
 struct Tiling {
   Problem problem;
@@ -16,7 +19,7 @@ struct Tiling {
   int64_t halo = 0;  // steps of the row's slowest dim that are staged past the box
 
   Tiling(const Problem& whole, int64_t volume) : problem(whole) {
-    const Dims extents = choose_box(whole, volume);
+    const Dims extents = choose_box(as_strided(whole), volume);
     while (run_rank < whole.rank() && run_continues(extents, run_rank)) {
       run_scale *= extents[run_rank++ - 1];
     }
@@ -52,7 +55,7 @@ struct Tiling {
   }
 };
 
-// Where an input's part of a tile lies in shared memory.
+// Where a strided input's part of a tile lies in shared memory.
 struct Staging {
   Dims shared_strides;                          // in bytes, for each dim
   Dims run_counts, global_pitch, shared_pitch;  // of the dims that number its runs

@@ -63,6 +63,12 @@ def reflected(x):
             (1001,), lambda x: singe_ops.pad(x, (1, 0), "reflect"), reflected, id="padded"
         ),
         pytest.param(
+            (5, 6001),
+            lambda x: singe_ops.pad(x.transpose(1, 2), (9, 1)),
+            lambda x: torch.nn.functional.pad(x.transpose(1, 2), (9, 1)),
+            id="spliced",
+        ),
+        pytest.param(
             (2, 4, 64),
             lambda x: singe_ops.repeat_kv(x, 2),
             lambda x: x.repeat_interleave(2, 1),

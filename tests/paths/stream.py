@@ -134,7 +134,7 @@ CONCATENATIONS = (
         "concat_shifted", r"kShifted.*Concatenated", "concat", join(269, 64), bfloat16, out=gapped
     ),
     *paths(
-        "concat_strided", r"Concatenated.*kScattered", "concat", join(50, 45, 31, layout=transposed)
+        "concat_strided", r"Concatenated.*kScattered", "concat", join(50, 45, 31, layout=stepped)
     ),
     *paths(
         "concat_one_strided",  # too small a part to give up packs for the others

@@ -230,15 +230,15 @@ repeat_kv.cache
 permute.heads
   stream: Stream<Program, kEven, 1, 1, List<Input<0, Strided<u128, 4>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
 permute.2d_bf16
-  tile: Tile<Program, kEven, 8, 1, 2, 2, List<Staged<0, u16, 2, 1, 1, 1, true, true>>, List<TileOutput<0, u16, 2, kAligned>>>
+  tile: Tile<Program, kEven, 8, 1, 2, 2, List<Staged<0, u16, 2, 1, true, InShared<2, 1, 1, false, true>>>, List<TileOutput<0, u16, 2, kAligned>>>
 permute.2d_f32_odd
-  tile: Tile<Program, kShifted, 4, 1, 2, 2, List<Staged<0, u32, 2, 1, 1, 1, false, true>>, List<TileOutput<0, u32, 2, kAligned>>>
+  tile: Tile<Program, kShifted, 4, 1, 2, 2, List<Staged<0, u32, 2, 1, true, InShared<2, 1, 1, false, false>>>, List<TileOutput<0, u32, 2, kAligned>>>
 permute.2d_u8
-  tile: Tile<Program, kEven, 16, 1, 2, 2, List<Staged<0, u8, 2, 1, 1, 1, true, true>>, List<TileOutput<0, u8, 2, kAligned>>>
+  tile: Tile<Program, kEven, 16, 1, 2, 2, List<Staged<0, u8, 2, 1, true, InShared<2, 1, 1, false, true>>>, List<TileOutput<0, u8, 2, kAligned>>>
 permute.last2
-  tile: Tile<Program, kEven, 8, 1, 2, 3, List<Staged<0, u16, 3, 1, 1, 1, true, false>>, List<TileOutput<0, u16, 3, kAligned>>>
+  tile: Tile<Program, kEven, 8, 1, 2, 3, List<Staged<0, u16, 3, 1, false, InShared<3, 1, 1, false, true>>>, List<TileOutput<0, u16, 3, kAligned>>>
 permute.nhwc3_to_nchw
-  tile: Tile<Program, kEven, 8, 1, 2, 3, List<Staged<0, u16, 3, 1, 1, 1, false, false>>, List<TileOutput<0, u16, 3, kAligned>>>
+  tile: Tile<Program, kEven, 8, 1, 2, 3, List<Staged<0, u16, 3, 1, false, InShared<3, 1, 1, false, false>>>, List<TileOutput<0, u16, 3, kAligned>>>
 slice.qkv
   stream: Stream<Program, kEven, 1, 1, List<Input<0, Strided<u128, 2>, kAligned, 1>>, List<Output<0, Strided<u128, 1>, kAligned>>>
 pad.head_dim
@@ -256,7 +256,7 @@ add.dense
 add.bias
   stream: Stream<Program, kEven, 8, 1, List<Input<0, Strided<bf16, 1>, kAligned, 8>, Input<1, Strided<bf16, 2>, kAligned, 8>>, List<Output<0, Strided<bf16, 1>, kAligned>>>
 add.transposed
-  tile: Tile<Program, kEven, 8, 1, 2, 2, List<Staged<0, bf16, 2, 1, 1, 1, false, true>, Staged<1, bf16, 2, 1, 1, 1, true, true>>, List<TileOutput<0, bf16, 2, kAligned>>>
+  tile: Tile<Program, kEven, 8, 1, 2, 2, List<Staged<0, bf16, 2, 1, true, InShared<2, 1, 1, false, false>>, Staged<1, bf16, 2, 1, true, InShared<2, 1, 1, false, true>>>, List<TileOutput<0, bf16, 2, kAligned>>>
 mul.mixed_dtype
   stream: Stream<Program, kEven, 4, 2, List<Input<0, Strided<bf16, 1>, kAligned, 4>, Input<1, Strided<f32, 2>, kBroadcast, 4>>, List<Output<0, Strided<f32, 1>, kAligned>>>
 logaddexp.dense

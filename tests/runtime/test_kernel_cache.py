@@ -134,6 +134,7 @@ FAMILIES = {
     "float8": ("stream", "cast", meta(4096), torch.float8_e4m3fn),
     "wide_index": ("stream", "add", meta(1 << 33), 1),
     "tile": ("tile", "transpose", meta(999, 777)),
+    "spliced": ("tile", "pad", meta(7, 99999).T, (3, 2), "reflect"),
     "row": ("row", "masked_softmax", meta(999, 2048), meta(2048, dtype=torch.bool), 0.5, True),
     "cluster": ("row", "softmax", meta(999, 32768)),
     "decode_attention": (
