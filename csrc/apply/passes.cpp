@@ -142,17 +142,47 @@ Shape shape_in_order(const Sizes& sizes, c10::ArrayRef<DimMask> order) {
   return shape;
 }
 
-// Hoists `values`, each with the shape of the largest if that has all its dims. The elements then
-// read them alike, and a pack need not end where a value for a group of channels does.
+// For each node, the dims along which all the outputs and reductions that read it are as large as
+// `box`, once `values` are hoisted. Expanding it along those changes none of them.
+std::vector<DimMask> dims_spanned_by_readers(const Program& program, const Shapes& shapes,
+                                             const Sizes& box, const std::vector<NodeId>& values) {
+  std::vector<DimMask> spanned(program.nodes.size(), ~DimMask(0));
+  std::vector<bool> is_read(program.nodes.size());
+  const auto read = [&](NodeId id, DimMask dims) { is_read[id] = true, spanned[id] &= dims; };
+  const auto spanned_by = [&](const Sizes& sizes) {
+    DimMask dims = 0;
+    for (DimMask rest = varying_dims(sizes); rest; rest &= rest - 1) {
+      const DimMask dim = rest & -rest;
+      if (size_along(sizes, dim) == size_along(box, dim)) dims |= dim;
+    }
+    return dims;
+  };
+  for (int index = 0; const ProgramOutput& output : program.outputs)
+    read(output.node, spanned_by(shapes.outputs[index++]));
+  int reduction = program.reductions.size();
+  for (NodeId id = program.nodes.size() - 1; id >= 0; --id) {
+    const Node& node = program.nodes[id];
+    reduction -= node.reduces();
+    if (!is_read[id] || std::ranges::count(values, id)) continue;
+    const DimMask dims = node.reduces() ? spanned_by(shapes.reductions[reduction]) : spanned[id];
+    for (const NodeId argument : node.arguments()) read(argument, dims);
+  }
+  return spanned;
+}
+
+// Hoists `values`, each with the shape of the largest if that has all its dims and the readers of
+// both span it. The elements then read them alike, and a pack need not end where a value for a
+// group of channels does.
 const Hoisted& hoist_alike(const Program& program, const std::vector<NodeId>& values,
-                           const std::vector<DimMask>& dims) {
+                           const std::vector<DimMask>& dims, const std::vector<DimMask>& spanned) {
   static auto& memo = *new Memo<std::pair<const Hoisted*, std::vector<int>>, Hoisted>;
   std::vector<int> likes;
   for (const NodeId id : values) {
     int& like = likes.emplace_back(likes.size());
     for (int other = 0; dims[id] && other < std::ssize(values); ++other) {
       const DimMask own = dims[values[like]], wider = dims[values[other]];
-      if (wider != own && (wider & own) == own) like = other;
+      const bool is_spanned = (wider & spanned[id] & spanned[values[other]]) == wider;
+      if (wider != own && (wider & own) == own && is_spanned) like = other;
     }
   }
   const Hoisted& plain = hoist(program, values);
@@ -225,7 +255,8 @@ const Hoisted* hoist_shared_values(const Application& application, const Shapes&
   const DimMask fastest =
       order.empty() || has_more_passes || elements_of(box) < kFewestElements ? 0 : order[0];
   const auto pays = [&](NodeId id) { return origins[id].has_two_reductions || dims[id] & fastest; };
-  return std::ranges::any_of(values, pays) ? &hoist_alike(program, values, dims) : nullptr;
+  if (std::ranges::none_of(values, pays)) return nullptr;
+  return &hoist_alike(program, values, dims, dims_spanned_by_readers(program, shapes, box, values));
 }
 
 void launch_hoisted(Backend& backend, const Application& application, const Hoisted& hoisted,

@@ -108,6 +108,25 @@ def test_reductions_over_the_same_dims_share_a_launch(function, device):
     assert len(plan(fuse(function), x).launches) == 1
 
 
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda shift, z: shift.sum(1),
+        lambda shift, z: (z[0] * shift).sum((1, 2)),
+        lambda shift, z: z * shift,
+    ],
+)
+def test_a_hoisted_value_keeps_its_shape_for_a_reader_of_another_size(other, device):
+    def function(x, weight, z):
+        mean, peak = x.mean((1, 2), keepdim=True), x.amax((1, 2), keepdim=True)
+        shift = (mean * weight).sum(1, keepdim=True) + (peak * weight).amax(1, keepdim=True)
+        return x * (peak * weight).exp() + shift, other(shift, z)
+
+    x, z = torch.rand(2, 3, 11000, device=device), torch.rand(5, 11000, device=device)
+    args = (x, torch.rand(3, 1, device=device), z)
+    assert_close(fuse(function)(*args), function(*(x.double() for x in args)), check_dtype=False)
+
+
 def test_a_pass_may_overwrite_what_it_sums(device):
     def function(x):
         total = x.sum(0)
