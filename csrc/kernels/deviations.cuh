@@ -31,7 +31,11 @@ struct SquaredDeviations {
   template <int kSize, int kPacks>
   SINGE_FN State absorb(State state, Lanes<T, kSize> values, const Places<kPacks>& places) const {
     constexpr u32 kWidth = kSize / kPacks;
-    if (state.count == 0) state.centre = values[0];
+    // The centre starts at the first value that exists. In a striped walk, any pack may be empty.
+#pragma unroll
+    for (int p = kPacks - 1; p >= 0; --p) {
+      if (state.count == 0 && places.counts[p] > 0) state.centre = values[p * kWidth];
+    }
     T squares = 0;
     u32 count = 0;
 #pragma unroll

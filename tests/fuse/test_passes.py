@@ -144,6 +144,13 @@ def test_a_variance_in_one_pass_loses_nothing_to_an_offset_or_an_outlier(shape, 
     assert sum("Reduce<" in x.variant for x in plan(fuse(torch.var), x, dim).launches) == 1
 
 
+def test_a_variance_in_stripes_with_idle_slots_loses_nothing_to_an_offset(device):
+    variance = fuse(lambda x, y: (x + y).var())
+    x, y = 1e5 + torch.randn(1000, 44, device=device), torch.zeros(44, 1000, device=device).mT
+    assert_close(variance(x, y), x.double().var().float(), rtol=2e-6, atol=0)
+    assert "kStriped" in plan(variance, x, y).launches[0].variant
+
+
 def test_a_variance_in_one_pass_of_extreme_values(device):
     x = torch.ones(33001, 12, device=device)
     x[:, 0], x[:, 1], x[:, 2] = 0.1, 2.0**100, 1e-30
