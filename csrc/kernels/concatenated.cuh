@@ -30,8 +30,7 @@ struct Concatenated : LayoutOf<T> {
   // Between two pieces, selects cost less than a load from the table.
   SINGE_FN Place<T> locate(Index index) const {
     Index at[kRank];
-#pragma unroll
-    for (int d = 0; d < kRank; ++d) at[d] = d + 1 < kRank ? extents[d].take(index) : index;
+    find_coordinates(index, at);
     if constexpr (kCapacity == 2) {
       Place<T> place = place_in(0, at);
       if (at[kDim] >= stops[0]) place = place_in(1, at);
@@ -42,7 +41,20 @@ struct Concatenated : LayoutOf<T> {
     }
   }
 
+  // Of the piece that holds element `index`.
+  SINGE_FN Index stride_at(Index index, u32 dim) const {
+    Index at[kRank];
+    find_coordinates(index, at);
+    const Concatenated* table = kDiverges ? through_l1(this) : this;
+    return table->pieces[table_search(table, at[kDim])].strides[dim];
+  }
+
  private:
+  SINGE_FN void find_coordinates(Index index, Index (&at)[kRank]) const {
+#pragma unroll
+    for (int d = 0; d < kRank; ++d) at[d] = d + 1 < kRank ? extents[d].take(index) : index;
+  }
+
   SINGE_FN u32 table_search(const Concatenated* table, Index coordinate) const {
     u32 p = 0;
     if constexpr (kCapacity <= 4) {

@@ -105,7 +105,14 @@ struct Stream<Program, kWalk, kWidth, kUnroll, List<In...>, List<Out...>>
     for (u32 item = lane; item < listed * kWidth; item += kWarpSize) {
       const Index slot = read_shared<Index>((list + item / kWidth) * sizeof(Index));
       Index index;
-      if (covers(slot, item % kWidth, 1, index)) emit<1>(index, splat(In::element(index))...);
+      if (!covers(slot, item % kWidth, 1, index)) continue;
+      // Between rows that lie apart, L2 must read the sectors that are written in part. It does so
+      // sooner if asked to.
+      if constexpr (kWalk == kShifted) {
+        const auto& anchor = first_of(static_cast<const Out&>(*this)...);
+        if (slots > slots_per_row.divisor) prefetch_to_l2(anchor.layout.locate(index).address);
+      }
+      emit<1>(index, splat(In::element(index))...);
     }
   }
 

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "plan/march.h"
 #include "plan/operand.h"
 #include "plan/split.h"
 #include "plan/strategies.h"
@@ -47,6 +48,7 @@ Launch plan_map(Problem& problem, const Target& target) {
   if (wants_tiles(problem)) {
     if (std::optional<Launch> launch = plan_tiles(problem, target)) return std::move(*launch);
   }
+  if (std::optional<Launch> launch = plan_march(problem, target)) return std::move(*launch);
   return plan_stream(problem, target);
 }
 

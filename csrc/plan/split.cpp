@@ -10,6 +10,8 @@ namespace {
 
 // Below this, one more launch costs more than reading across the grain.
 constexpr int64_t kSmallestPartBytes = 512 << 10;
+// A row whose elements lie no further apart, as in an RGB image, is read well enough as it lies.
+constexpr int64_t kNearStride = 4;
 
 // The problem over `count` pieces from `first` on, which start at `start` along the concatenated
 // dim.
@@ -57,6 +59,17 @@ std::vector<Problem> split_concatenated(const Problem& problem) {
   const size_t most = pieces.size() > 2 ? most_pieces(problem) : 2;
   if (pieces.size() <= most && wants_tiles(problem)) return {};
 
+  std::vector<bool> is_tiled;
+  int64_t extents = 0, tiled_extents = 0;
+  for (size_t p = 0; p < pieces.size(); extents += pieces[p++].extent) {
+    is_tiled.push_back(pieces[p].extent * slice_bytes >= kSmallestPartBytes &&
+                       is_worth_tiling(pieces_of(problem, p, 1, extents)));
+    if (is_tiled[p]) tiled_extents += pieces[p].extent;
+  }
+  // Across the grain, each element takes a sector from L2. While those are fewer bytes than the
+  // whole has, one launch was up to 1.6 times as fast as several on an H100.
+  const bool tiles = tiled_extents * kSector > extents * size_of(problem.operands[0].dtype);
+
   std::vector<Problem> parts;
   size_t first = 0;
   int64_t first_start = 0, start = 0;
@@ -65,8 +78,7 @@ std::vector<Problem> split_concatenated(const Problem& problem) {
     first = end, first_start = start;
   };
   for (size_t p = 0; p < pieces.size(); ++p) {
-    const bool alone = pieces[p].extent * slice_bytes >= kSmallestPartBytes &&
-                       is_worth_tiling(pieces_of(problem, p, 1, start));
+    const bool alone = tiles && is_tiled[p];
     if (alone || p - first == most) close_before(p);
     start += pieces[p].extent;
     if (alone) close_before(p + 1);
@@ -76,7 +88,8 @@ std::vector<Problem> split_concatenated(const Problem& problem) {
 }
 
 std::vector<Problem> split_padded(const Problem& problem) {
-  if (problem.operands[0].view.strides[0] == 1 || wants_tiles(problem)) return {};
+  const int64_t stride = problem.operands[0].view.strides[0];
+  if ((stride > 0 && stride <= kNearStride) || wants_tiles(problem)) return {};
   std::vector<Problem> parts;
   Problem inside = problem;
   for (int d = problem.rank(); d-- > 0;) {

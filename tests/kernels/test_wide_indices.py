@@ -69,6 +69,12 @@ def reflected(x):
             id="spliced",
         ),
         pytest.param(
+            (20001, 5),
+            lambda x: singe_ops.pad(x, (2, 1)),
+            lambda x: torch.nn.functional.pad(x, (2, 1)),
+            id="march",
+        ),
+        pytest.param(
             (2, 4, 64),
             lambda x: singe_ops.repeat_kv(x, 2),
             lambda x: x.repeat_interleave(2, 1),

@@ -135,6 +135,7 @@ FAMILIES = {
     "wide_index": ("stream", "add", meta(1 << 33), 1),
     "tile": ("tile", "transpose", meta(999, 777)),
     "spliced": ("tile", "pad", meta(7, 99999).T, (3, 2), "reflect"),
+    "march": ("march", "pad", meta(1 << 24, 7, dtype=torch.uint8), (3, 2)),
     "row": ("row", "masked_softmax", meta(999, 2048), meta(2048, dtype=torch.bool), 0.5, True),
     "cluster": ("row", "softmax", meta(999, 32768)),
     "decode_attention": (
