@@ -59,6 +59,13 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _sharing_the_gpu():
+    yield
+    if torch.cuda.memory_reserved() > 2 << 30:  # Other workers would run out of memory.
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=["portable", "emulator", pytest.param("cuda", marks=pytest.mark.cuda)])
 def backend(request):
     """What computes the ops: ATen on the CPU, the kernels on the CPU, or the kernels on a GPU."""

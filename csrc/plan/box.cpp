@@ -37,7 +37,9 @@ int dim_to_grow(const Problem& problem, std::span<const Claim> claims, const Dim
   while (best < problem.rank() && box[best] == problem.dims[best].size) ++best;
   int64_t shortest = std::numeric_limits<int64_t>::max();
   for (const Claim& claim : claims) {
-    int64_t bytes = claim.element_bytes;
+    // The output's runs get twice as long. Permutations of small odd dims gained up to 0.27 of
+    // memory speed by that on an H100, and lost up to 0.10.
+    int64_t bytes = claim.element_bytes * (&claim == &claims[0] ? 1 : 2);
     for (const int dim : claim.dims) {
       bytes *= box[dim];
       if (box[dim] == problem.dims[dim].size) continue;

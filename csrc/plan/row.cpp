@@ -21,6 +21,8 @@ constexpr int64_t kShortestRowOfCluster = 16384 + 1;
 // With one input, a thread can hold this many and three blocks still fit on a multiprocessor. That
 // took 17% less time for the softmax of a vocabulary on an H200.
 constexpr int kClusterLanes = 64, kClusterResidentThreads = 768;
+// With the most threads on a multiprocessor, each has 64 registers, which these would all but fill.
+constexpr int kSpillingBytes = 224;
 
 // A thread that sums columns holds two rows and the sums, which takes about 128 registers.
 constexpr int kSummingLanes = 16;
@@ -253,8 +255,11 @@ RowGroup choose_row_group(Launch& launch, const Problem& problem, const Packing&
   launch.threads = std::max(lanes * spacing / cluster, least_threads);
   if (cluster > 1) {
     const bool holds_more = suits_longer_shares(problem, packing, most_blocks);
-    const int resident_threads = holds_more ? kClusterResidentThreads : kMaxThreads;
-    launch.resident_blocks = resident_threads / launch.threads;
+    const bool would_spill = bytes_loaded(problem, packing.width) * needed >= kSpillingBytes;
+    const int resident_threads = holds_more    ? kClusterResidentThreads
+                                 : would_spill ? kMaxThreads / 2
+                                               : kMaxThreads;
+    launch.resident_blocks = std::max(resident_threads / launch.threads, 1);
   } else if (packing.sums) {
     launch.resident_blocks = kSummingThreads / launch.threads;
   } else if (small) {
