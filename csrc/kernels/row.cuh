@@ -100,21 +100,25 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kRowInvariant, List<In...
     return kAlong == kKept ? Cell{row * kWidth, slot_of(u)} : Cell{slot_of(u) * kWidth, row};
   }
 
-  // Which of a thread's packs of an input stands for pack `u`.
   template <class One>
-  static SINGE_FN int source_of(int u) {
-    return kRowInvariant & kSlotBit<One> ? 0 : u;
-  }
+  static constexpr bool kIsRowInvariant = kRowInvariant & kSlotBit<One>;
 
+  // Row-invariant inputs come last. Spilling one waits for its load, and would hold up the others.
   SINGE_FN Held fetch(Index row) const {
     Held held = {};
 #pragma unroll
-    for (int u = 0; u < kUnroll; ++u) {
-      if (!holds(row, u)) continue;
-      const Cell cell = cell_of(row, u);
-      (void(source_of<In>(u) == u && In::template fetch<false>(cell, kWidth, held.packs[u])), ...);
-    }
+    for (int u = 0; u < kUnroll; ++u) fetch_pack<false>(row, u, held);
+    fetch_pack<true>(row, 0, held);
     return held;
+  }
+
+  template <bool kInvariants>
+  SINGE_FN void fetch_pack(Index row, int u, Held& held) const {
+    if (!holds(row, u)) return;
+    const Cell cell = cell_of(row, u);
+    (void(kIsRowInvariant<In> == kInvariants &&
+          In::template fetch<false>(cell, kWidth, held.packs[u])),
+     ...);
   }
 
   SINGE_FN void process(Index row, const Held& held, u32 first_cell, Written& sums) const {
@@ -135,7 +139,7 @@ struct Row<Program, kAlong, kWidth, kUnroll, kSpacing, kRowInvariant, List<In...
     Lanes<decltype(One::resolve(fetched[0])[0]), kLanes> lanes;
 #pragma unroll
     for (int u = 0; u < kUnroll; ++u) {
-      const auto pack = One::resolve(fetched[source_of<One>(u)]);
+      const auto pack = One::resolve(fetched[kIsRowInvariant<One> ? 0 : u]);
 #pragma unroll
       for (int k = 0; k < kWidth; ++k) lanes.lane[u * kWidth + k] = pack[k];
     }
