@@ -30,21 +30,14 @@ struct SquaredDeviations {
 
   template <int kSize, int kPacks>
   SINGE_FN State absorb(State state, Lanes<T, kSize> values, const Places<kPacks>& places) const {
-    constexpr u32 kWidth = kSize / kPacks;
-    // The centre starts at the first value that exists. In a striped walk, any pack may be empty.
-#pragma unroll
-    for (int p = kPacks - 1; p >= 0; --p) {
-      if (state.count == 0 && places.counts[p] > 0) state.centre = values[p * kWidth];
-    }
-    T squares = 0;
     u32 count = 0;
 #pragma unroll
-    for (u32 k = 0; k < kSize; ++k) {
-      const bool exists = k % kWidth < places.counts[k / kWidth];
-      values.lane[k] = exists ? values[k] - state.centre : T(0);
-      squares = ::fma(values[k], values[k], squares);
-      if (k % kWidth == 0) count += places.counts[k / kWidth];
-    }
+    for (int p = 0; p < kPacks; ++p) count += places.counts[p];
+    if (state.count == 0) state.centre = rough_mean(values, places, count);
+    values = deviations(values, places, state.centre);
+    T squares = 0;
+#pragma unroll
+    for (int k = 0; k < kSize; ++k) squares = ::fma(values[k], values[k], squares);
     state.count += T(count);
     state.sum += combine_tree<Sum<T>, 0, kSize>(values);
     state.squares += squares;
@@ -60,6 +53,28 @@ struct SquaredDeviations {
  private:
   // Any centre near the mean will do, so this need not be exact.
   static SINGE_FN T share_of(T count) { return rough_reciprocal(::fmax(f32(count), 1.f)); }
+
+  template <int kSize, int kPacks>
+  static SINGE_FN Lanes<T, kSize> deviations(Lanes<T, kSize> values, const Places<kPacks>& places,
+                                             T centre) {
+    constexpr u32 kWidth = kSize / kPacks;
+#pragma unroll
+    for (u32 k = 0; k < kSize; ++k)
+      values.lane[k] = k % kWidth < places.counts[k / kWidth] ? values[k] - centre : T(0);
+    return values;
+  }
+
+  // The first centre. An outlier in its place would count once for each value, and might overflow.
+  template <int kSize, int kPacks>
+  static SINGE_FN T rough_mean(Lanes<T, kSize> values, const Places<kPacks>& places, u32 count) {
+    T first = 0;  // In a striped walk, any pack may be empty.
+#pragma unroll
+    for (int p = kPacks - 1; p >= 0; --p) {
+      if (places.counts[p] > 0) first = values[p * (kSize / kPacks)];
+    }
+    const T sum = combine_tree<Sum<T>, 0, kSize>(deviations(values, places, first));
+    return ::fma(sum, share_of(T(count)), first);
+  }
 
   // Squares that have overflowed stay infinite.
   static SINGE_FN T less(T squares, T excess) {

@@ -151,6 +151,13 @@ def test_a_variance_in_stripes_with_idle_slots_loses_nothing_to_an_offset(device
     assert "kStriped" in plan(variance, x, y).launches[0].variant
 
 
+@pytest.mark.parametrize(("shape", "dim"), [((33001, 4), 0), ((3, 2, 11001), (0, 2))])
+def test_a_variance_in_one_pass_is_finite_if_the_square_of_an_outlier_is(shape, dim, device):
+    x = torch.randn(shape, device=device)
+    x.view(-1)[0] = 1.7e19
+    assert_close(fuse(torch.var)(x, dim), x.double().var(dim).float(), rtol=2e-6, atol=0)
+
+
 def test_a_variance_in_one_pass_of_extreme_values(device):
     x = torch.ones(33001, 12, device=device)
     x[:, 0], x[:, 1], x[:, 2] = 0.1, 2.0**100, 1e-30
