@@ -56,8 +56,8 @@ class CausalLMLoss:
         from transformers.loss import loss_utils
 
         self.keep_logits = keep_logits
-        # A cycle would keep its weights until the next collection.
-        self._model = weakref.ref(model)
+        # A cycle would keep its weights until the next collection. A shallow copy may outlive it.
+        self._model: Callable[[], Any] = weakref.ref(model) if model is not None else lambda: None
         self._utils = loss_utils
         self._guard = Guard(
             Function(loss_utils, "ForCausalLMLoss", ("causal loss",)),

@@ -1,6 +1,7 @@
 """What `patch` changes, what it leaves alone, and what it says."""
 
 import copy
+import gc
 import io
 import pkgutil
 
@@ -116,6 +117,16 @@ def test_a_copy_is_patched_and_independent(duplicate, steps):
     assert singe_ops_of(copied, **inputs) == counts
     assert_same_generation(copied, stock, inputs)
     assert steps
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_shallow_copy_outlives_its_original(duplicate):
+    stock, patched = stock_and_patched()
+    shallow, inputs = copy.copy(patched), batch()
+    del patched
+    gc.collect()
+    inputs["labels"] = inputs["input_ids"]
+    torch.testing.assert_close(duplicate(shallow)(**inputs).loss, stock(**inputs).loss)
 
 
 @each_family
