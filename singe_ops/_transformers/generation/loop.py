@@ -63,7 +63,8 @@ def generate(
 
             stop.begin(tokens, text[0], scores)
             is_last = length == stop.max_length
-            runs_ahead = decoder.may_run_ahead and not is_last
+            may_be_fed = not is_last and not stop.pads_outside(logits.shape[-1])
+            runs_ahead = decoder.may_run_ahead and may_be_fed
             if runs_ahead:
                 logits = decoder.step(model, tokens)
             if stop.has_ended() or is_last:

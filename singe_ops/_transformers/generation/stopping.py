@@ -27,6 +27,7 @@ class StopCheck:
 
         self._pads = any(hasattr(each, "eos_token_id") for each in criteria)
         self._pad_token = pad_token
+        self._pad_id = int(pad_token) if self._pads else 0
         self._streamer = streamer
         self._finished_rows: set[int] = set()
         self._is_finished = prompt.new_zeros(len(prompt), dtype=torch.bool)
@@ -36,6 +37,10 @@ class StopCheck:
         if self._pads and self._finished_rows:
             return torch.where(self._is_finished, self._pad_token, tokens)
         return tokens
+
+    def pads_outside(self, vocabulary: int) -> bool:
+        """Whether the next tokens may hold one that no step can take, so that they must be last."""
+        return bool(self._finished_rows) and not 0 <= self._pad_id < vocabulary
 
     def begin(self, tokens: Tensor, text: Any, scores: Any) -> None:
         if self._criteria:

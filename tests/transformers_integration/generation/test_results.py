@@ -85,6 +85,20 @@ def test_the_text_ends_early_and_at_once(device, check, steps):
     assert len(check(patched, stock, batch(device), eos_token_id=list(range(50))).logits) == 1
 
 
+@pytest.mark.parametrize("pad", [-1, 1000])
+def test_a_last_pad_token_need_not_be_in_the_vocabulary(device, check, pad):
+    stock, patched = stock_and_patched(device=device)
+    inputs = batch(device)
+
+    def ends_rows_in_turn(input_ids, scores):
+        lengths = torch.tensor([11, 12, 12], device=device)
+        scores[:, 1] = torch.where(lengths == input_ids.shape[1], torch.inf, -torch.inf)
+        return scores
+
+    options = {"logits_processor": [ends_rows_in_turn], "eos_token_id": 1, "pad_token_id": pad}
+    assert check(patched, stock, inputs, **options).sequences[:, -1].tolist() == [pad, 1, 1]
+
+
 def test_embeddings_and_positions_as_inputs(device, check):
     stock, patched = stock_and_patched(device=device)
     inputs = batch(device)
