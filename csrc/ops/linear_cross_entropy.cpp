@@ -101,7 +101,6 @@ bool has_bfloat16_gradient(const Head& head) {
 
 int64_t tokens_in_chunk(const Head& head) {
   if (head.chunk) return *head.chunk;
-  const auto ceil_div = [](int64_t a, int64_t b) { return (a + b - 1) / b; };
   constexpr int64_t kTile = 128;  // of a matmul
   const int64_t tokens = head.target.numel();
   const int64_t small = kSmallBytes / (head.weight.size(0) * head.weight.element_size());
@@ -109,14 +108,14 @@ int64_t tokens_in_chunk(const Head& head) {
   const int64_t most = std::max(most_tokens_in_chunk(head), small);
   // Smaller chunks make room for a float32 sum.
   const int64_t fewest = has_large_gradient(head) && !has_bfloat16_gradient(head) ? 3 : 2;
-  const int64_t chunks = std::max(ceil_div(tokens, most), fewest);
-  return std::min(ceil_div(tokens, chunks * kTile) * kTile, tokens);
+  const int64_t chunks = std::max(divide_up(tokens, most), fewest);
+  return std::min(divide_up(tokens, chunks * kTile) * kTile, tokens);
 }
 
 // Rows start at multiples of 128 bytes. cuBLAS is several times slower for rows that are unaligned.
 Tensor allocate_logits(const Head& head, int64_t tokens) {
   const int64_t classes = head.weight.size(0), line = 128 / head.weight.element_size();
-  const Shape shape = {{tokens, classes}, {(classes + line - 1) / line * line, 1}};
+  const Shape shape = {{tokens, classes}, {round_up(classes, line), 1}};
   return allocate(shape, head.weight.scalar_type(), head.weight.device());
 }
 

@@ -12,8 +12,8 @@ namespace {
 
 constexpr int kMaxLoads = 16;
 constexpr int kMaxValues = 32;  // that a thread holds at once
-constexpr int kMaxStateBytes =
-    96;  // of a pack of results, which the largest block has room to merge
+// The states of a pack of results, which the largest block has room to merge.
+constexpr int kMaxStateBytes = 96;
 // A longer prologue takes fewer values at once, and then more registers than full occupancy leaves.
 constexpr int kUnrolledNodes = 1024, kLongProgram = 64;
 

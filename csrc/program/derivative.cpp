@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 #include <tuple>
-#include <utility>
 
 #include "program/algebra.h"
 #include "program/gathers.h"
@@ -20,21 +19,6 @@ bool follows(const Program& program, const Node& node, int which) {
   return traits(node.op).derivative && !is_parameter && is_in(node.dtype, kDifferentiable) &&
          is_in(program.nodes[node.args[which]].dtype, kDifferentiable) &&
          !(node.op == Op::where && which == 0);
-}
-
-// The same, with the arguments from `first` to before `last` as its first inputs.
-Subprogram led_by(Subprogram part, int first, int last) {
-  const std::vector<int> before = part.sources;
-  std::ranges::stable_partition(part.sources,
-                                [&](int source) { return source >= first && source < last; });
-  Program program = *part.program;
-  for (Node& node : program.nodes) {
-    if (node.op != Op::input) continue;
-    const size_t place =
-        std::ranges::find(part.sources, before[node.payload]) - part.sources.begin();
-    program.inputs[place] = part.program->inputs[std::exchange(node.payload, place)];
-  }
-  return {&intern(std::move(program)), std::move(part.sources)};
 }
 
 // A new program that starts as a copy of another, and applies the rules of that one's nodes.

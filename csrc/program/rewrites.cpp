@@ -1,6 +1,7 @@
 #include "program/rewrites.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "support/memo.h"
 
@@ -34,6 +35,20 @@ Subprogram without_unused_inputs(const Program& program) {
     node.payload = std::ranges::lower_bound(sources, int(node.payload)) - sources.begin();
   }
   return {&intern(std::move(compact)), std::move(sources)};
+}
+
+Subprogram led_by(Subprogram part, int first, int last) {
+  const std::vector<int> before = part.sources;
+  std::ranges::stable_partition(part.sources,
+                                [&](int source) { return source >= first && source < last; });
+  Program program = *part.program;
+  for (Node& node : program.nodes) {
+    if (node.op != Op::input) continue;
+    const size_t place =
+        std::ranges::find(part.sources, before[node.payload]) - part.sources.begin();
+    program.inputs[place] = part.program->inputs[std::exchange(node.payload, place)];
+  }
+  return {&intern(std::move(program)), std::move(part.sources)};
 }
 
 const Subprogram& select(const Program& program, const std::vector<int>& outputs) {

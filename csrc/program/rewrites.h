@@ -14,6 +14,9 @@ struct Subprogram {
 // The same program, less the inputs that it does not read.
 Subprogram without_unused_inputs(const Program& program);
 
+// The same `part`, with the arguments from `first` to before `last` as its first inputs.
+Subprogram led_by(Subprogram part, int first, int last);
+
 // The part of `program` that computes `outputs`.
 const Subprogram& select(const Program& program, const std::vector<int>& outputs);
 
