@@ -5,13 +5,9 @@
 
 from torch import bfloat16, complex128, uint8
 
-from tests.paths.path import paths
+from tests.paths.path import one_input, paths
 from tests.support.layouts import dense, gapped, misaligned, transposed
 from tests.table import Sample
-
-
-def pad(shape, *arguments, layout=dense):
-    return lambda make, n: Sample(make((shape[0] * n, *shape[1:]), layout), *arguments)
 
 
 def concat(rows, *widths):
@@ -27,14 +23,14 @@ PATHS = (
         "march_holes",  # and the last pack is partial
         r"March<.*Padded",
         "pad_constant",
-        pad((7001, 7, 4), (1, 2, 2, -2), "constant", 3),
+        one_input((7001, 7, 4), (1, 2, 2, -2), "constant", 3),
         uint8,
     ),
     *paths(
         "march_mirrors",
         r"March<.*kReflect",
         "pad_reflect",
-        pad((301, 3, 7, 5), (3, 1, 2, 4, 1, 0), "reflect", layout=gapped),
+        one_input((301, 3, 7, 5), (3, 1, 2, 4, 1, 0), "reflect", layout=gapped),
         bfloat16,
     ),
     *paths(
@@ -48,12 +44,12 @@ PATHS = (
     *paths(
         "march_many_pieces", r"March<.*Concatenated", "concat", concat(601, *[5, 1, 3, 2] * 4, 1)
     ),
-    *paths("march_gaps", r"March<4", "materialize", pad((60001, 5), layout=gapped), uint8),
+    *paths("march_gaps", r"March<4", "materialize", one_input((60001, 5), layout=gapped), uint8),
     *paths(
         "march_to_gaps",
         r"March<1, \d+, true",
         "materialize",
-        pad((30001, 3)),
+        one_input((30001, 3)),
         bfloat16,
         complex128,
         out=gapped,

@@ -8,7 +8,7 @@ import torch
 from tests.support import layouts
 from tests.support.dtypes import name_of
 from tests.support.tensors import Maker
-from tests.table import op_named
+from tests.table import Sample, op_named
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +29,11 @@ class Path:
 
     def sample(self, factor, domain):
         return self.sampler(Maker(self.dtype, domain), factor)
+
+
+def one_input(shape, *arguments, layout=layouts.dense):
+    """A sampler whose factor multiplies the first dim."""
+    return lambda make, n: Sample(make((shape[0] * n, *shape[1:]), layout), *arguments)
 
 
 def paths(name, reaches, label, sampler, *dtypes, out=layouts.dense):

@@ -7,7 +7,7 @@ there are many. `n` multiplies the first dim.
 
 from torch import bfloat16, float32, float64, int8, int16, int32, int64
 
-from tests.paths.path import paths
+from tests.paths.path import one_input, paths
 from tests.support.layouts import dense, expanded, gapped, misaligned, stepped, transposed
 from tests.table import Sample
 
@@ -16,7 +16,7 @@ WHOLE, SPLIT = r".*, false, \d", r".*, true, \d"
 
 
 def over(dim, shape, layout=dense):
-    return lambda make, n: Sample(make((shape[0] * n, *shape[1:]), layout), dim)
+    return one_input(shape, dim, layout=layout)
 
 
 def sums(name, reaches, sampler, *dtypes, **options):

@@ -6,7 +6,7 @@ It has more than one tile along each long dim. `n` multiplies one of them.
 
 from torch import bfloat16, complex128, float32, float64, uint8
 
-from tests.paths.path import paths
+from tests.paths.path import one_input, paths
 from tests.support.dtypes import ONE_OF_EACH_SIZE
 from tests.support.layouts import (
     channels_last,
@@ -21,7 +21,7 @@ from tests.table import Sample
 
 
 def permute(shape, dims, layout=dense):
-    return lambda make, n: Sample(make((shape[0] * n, *shape[1:]), layout), dims)
+    return one_input(shape, dims, layout=layout)
 
 
 def flip(rows, columns, layout=dense):
