@@ -18,7 +18,9 @@ from benchmarks.model.rows import Job, Row
 
 # Sixteen layers of bfloat16 rounding part two right answers by a few percent.
 _MAX_RELATIVE_ERROR = 0.1
-_ROUNDS, _STEPS_IN_A_ROUND = 3, 2
+_ROUNDS, _FEWEST_STEPS = 5, 2
+# Matmuls run the GPU into its power limit, and its clock takes a while to settle there.
+_SETTLING_SECONDS = 0.25
 _PROFILED_KERNELS = 16
 _MAX_KERNEL_NAME = 110
 
@@ -90,19 +92,29 @@ def _checked(job: Job, names: Sequence[str], result: RowResult) -> dict[str, Con
 
 
 def _time(job: Job, contender: Contender, on_gpu: bool) -> tuple[float, float]:
-    """Wall ms a step after one to warm up, and the peak of allocated GiB."""
-    job.step(contender.call)
+    """Wall ms a step, over as many steps as warmed up, and the peak of allocated GiB."""
+    steps = max(_warm_up(job, contender, on_gpu), _FEWEST_STEPS)
     if on_gpu:
-        torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()
     held = 0 if job.counts_inputs or not on_gpu else torch.cuda.memory_allocated()
     start = time.perf_counter()
-    for _ in range(_STEPS_IN_A_ROUND):
+    for _ in range(steps):
         job.step(contender.call)
     if on_gpu:
         torch.cuda.synchronize()
-    ms = (time.perf_counter() - start) * 1e3 / _STEPS_IN_A_ROUND
+    ms = (time.perf_counter() - start) * 1e3 / steps
     return ms, (torch.cuda.max_memory_allocated() - held) / 2**30 if on_gpu else 0.0
+
+
+def _warm_up(job: Job, contender: Contender, on_gpu: bool) -> int:
+    """Returns the number of steps that it took."""
+    start, steps = time.perf_counter(), 0
+    while steps == 0 or (on_gpu and time.perf_counter() - start < _SETTLING_SECONDS):
+        job.step(contender.call)
+        steps += 1
+        if on_gpu:
+            torch.cuda.synchronize()
+    return steps
 
 
 @contextlib.contextmanager
