@@ -79,9 +79,7 @@ constexpr int64_t kSmallBytes = 256 << 20;
 
 // Each chunk reads the whole weight twice, and a chunk that adds to its gradient moves four times
 // as much again. These many tokens hide that behind the arithmetic.
-int64_t most_tokens_in_chunk(const Head& head) {
-  return head.chunk.value_or(head.wanted[kWeight] ? 4096 : 2048);
-}
+int64_t most_tokens_in_chunk(const Head& head) { return head.wanted[kWeight] ? 4096 : 2048; }
 
 // Whether a float32 sum of the weight's gradient takes memory that matters.
 bool has_large_gradient(const Head& head) {
@@ -90,26 +88,33 @@ bool has_large_gradient(const Head& head) {
 }
 
 // That sum would be larger than all the logits of a small batch. There the first of two chunks
-// waits in the memory of a bfloat16 gradient, which is then rounded once. Adding to it would round
-// too often, and float16 lacks the range.
+// waits in the memory of a bfloat16 gradient, which one matmul then writes. Adding to it would
+// round too often, and float16 lacks the range.
 bool has_bfloat16_gradient(const Head& head) {
   const SymInt tokens = head.target.sym_numel();
   return head.weight.scalar_type() == at::kBFloat16 && has_large_gradient(head) &&
-         SINGE_KNOWN(tokens.sym_le(2 * most_tokens_in_chunk(head))) &&
-         SINGE_KNOWN(tokens.sym_le(head.weight.sym_size(1) * 2));
+         SINGE_KNOWN(tokens.sym_le(head.weight.sym_size(1) * 2)) &&
+         (!head.chunk || SINGE_KNOWN(tokens.sym_le(2 * *head.chunk)));
+}
+
+// Into `chunks` of whole tiles. With other sizes, the matmul of the input's gradient left
+// multiprocessors idle, and took up to 25% longer on an H100.
+int64_t divide_tokens(int64_t tokens, int64_t chunks) {
+  constexpr int64_t kTiles = 512;
+  return std::min(divide_up(tokens, chunks * kTiles) * kTiles, tokens);
 }
 
 int64_t tokens_in_chunk(const Head& head) {
   if (head.chunk) return *head.chunk;
-  constexpr int64_t kTile = 128;  // of a matmul
-  const int64_t tokens = head.target.numel();
+  const int64_t tokens = head.target.numel(), hidden = head.weight.size(1);
   const int64_t small = kSmallBytes / (head.weight.size(0) * head.weight.element_size());
   if (tokens <= small) return std::max<int64_t>(tokens, 1);
-  const int64_t most = std::max(most_tokens_in_chunk(head), small);
+  // The backward pass copies that gradient, so logits of about its size add little to the peak.
+  if (has_bfloat16_gradient(head)) return divide_tokens(tokens, tokens * 4 <= hidden * 5 ? 1 : 2);
   // Smaller chunks make room for a float32 sum.
-  const int64_t fewest = has_large_gradient(head) && !has_bfloat16_gradient(head) ? 3 : 2;
-  const int64_t chunks = std::max(divide_up(tokens, most), fewest);
-  return std::min(divide_up(tokens, chunks * kTile) * kTile, tokens);
+  const int64_t fewest = has_large_gradient(head) ? 3 : 2;
+  const int64_t most = std::max(most_tokens_in_chunk(head), small);
+  return divide_tokens(tokens, std::max(divide_up(tokens, most), fewest));
 }
 
 // Rows start at multiples of 128 bytes. cuBLAS is several times slower for rows that are unaligned.
@@ -129,8 +134,8 @@ void multiply(Tensor out, const Tensor& a, const Tensor& b, bool adds) {
   }
 }
 
-// As many classes as a matmul takes whose result is only passing through.
-int64_t classes_in_slice(const Head& head) { return head.chunk.value_or(4096); }
+// As many classes as a matmul takes whose logits are only passing through.
+int64_t classes_in_slice(const Head& head) { return head.chunk.value_or(8192); }
 
 struct Slice {
   int64_t start, count;
@@ -142,7 +147,7 @@ struct Slice {
 // H100, so those past the last multiple of 8 get a slice of their own.
 std::vector<Slice> slices_of(const Head& head, int64_t most = INT64_MAX) {
   const int64_t classes = head.weight.size(0);
-  const int64_t aligned = classes > classes_in_slice(head) ? classes / 8 * 8 : classes;
+  const int64_t aligned = classes > head.chunk.value_or(4096) ? classes / 8 * 8 : classes;
   std::vector<Slice> slices;
   for (int64_t start = 0; start < classes; start += slices.back().count)
     slices.push_back({start, std::min(most, (start < aligned ? aligned : classes) - start)});
@@ -160,22 +165,24 @@ void project(const Head& head, const Tensor& x, Tensor logits) {
   } else if (logits.is_contiguous()) {
     at::addmm_out(logits, head.bias, x, head.weight.t());
   } else {
-    for (const Slice slice : slices_of(head, classes_in_slice(head)))
-      slice.of(logits, 1).copy_(at::addmm(slice.of(head.bias, 0), x, slice.of(head.weight, 0).t()));
+    for (const Slice slice : slices_of(head, classes_in_slice(head))) {
+      copy_into(slice.of(logits, 1),
+                at::addmm(slice.of(head.bias, 0), x, slice.of(head.weight, 0).t()));
+    }
   }
 }
 
 // The weight's gradient from those of two chunks' logits. It overwrites the `first`, which lies
 // transposed at the start of its rows.
-void sum_two_chunks(const Head& head, const Tensor& gradient, const Tensor& first,
-                    const Tensor& second, const Tensor& input) {
+void multiply_two_chunks(const Head& head, const Tensor& gradient, const Tensor& first,
+                         const Tensor& second, const Tensor& input) {
   const int64_t most = std::min(classes_in_slice(head), gradient.size(0));
-  const Tensor buffer = gradient.new_empty({most, gradient.size(1)}, at::kFloat);
+  const Tensor buffer = gradient.new_empty({input.size(0), most});
   for (const Slice slice : slices_of(head, most)) {
-    const Tensor sum = buffer.narrow(0, 0, slice.count);
-    multiply(sum, slice.of(first, 1).t(), input.slice(0, 0, first.size(0)), false);
-    multiply(sum, slice.of(second, 1).t(), input.slice(0, first.size(0)), true);
-    slice.of(gradient, 0).copy_(sum);
+    const Tensor both = buffer.narrow(1, 0, slice.count);
+    copy_into(both.slice(0, 0, first.size(0)), slice.of(first, 1));
+    copy_into(both.slice(0, first.size(0)), slice.of(second, 1));
+    multiply(slice.of(gradient, 0), both.t(), input, false);
   }
 }
 
@@ -224,7 +231,7 @@ void compute(const Head& head, const Tensor& loss, const Tensor& factor, const T
   }
 
   int64_t chunk = tokens_in_chunk(head);
-  Tensor waiting;  // the gradient of the first chunk's logits
+  Tensor waiting;  // the first chunk's logits
   if (chunk < tokens && has_bfloat16_gradient(head)) {
     chunk = std::min(chunk, hidden);
     waiting = gradients[kWeight].narrow(1, 0, chunk).t();
@@ -233,12 +240,12 @@ void compute(const Head& head, const Tensor& loss, const Tensor& factor, const T
   for (int64_t start = 0; start < std::max<int64_t>(tokens, 1); start += chunk) {
     const int64_t count = std::min(chunk, tokens - start);
     const Tensor x = input.narrow(0, start, count);
-    const Tensor logits = buffer.narrow(0, 0, count);
+    const Tensor logits = waiting.defined() && start == 0 ? waiting : buffer.narrow(0, 0, count);
     project(head, x, logits);
     entropy.measure(logits, start, differentiates ? upstream : Tensor());
     if (!differentiates) continue;
 
-    // From here on the buffer holds the gradient of the logits.
+    // From here on the logits hold their gradient.
     for (const Slice slice : slices_of(head)) {
       const Tensor part = slice.of(logits, 1);
       if (head.wanted[kInput]) {
@@ -248,12 +255,8 @@ void compute(const Head& head, const Tensor& loss, const Tensor& factor, const T
       if (head.wanted[kWeight] && !waiting.defined())
         multiply(slice.of(gradients[kWeight], 0), part.t(), x, start > 0);
     }
-    if (waiting.defined() && start == 0) {
-      const auto copy = [](Builder& builder, Input x) { builder.output(x); };
-      evaluate(formula({logits}, copy), {waiting});  // torch transposes several times slower
-    } else if (waiting.defined()) {
-      sum_two_chunks(head, gradients[kWeight], waiting, logits, input);
-    }
+    if (waiting.defined() && start > 0)
+      multiply_two_chunks(head, gradients[kWeight], waiting, logits, input);
     if (head.wanted[kBias]) {
       const Tensor sum = sum_over(logits, 0b10, false, loss.scalar_type());
       start > 0 ? gradients[kBias].add_(sum) : gradients[kBias].copy_(sum);

@@ -50,7 +50,8 @@ Softmax softmax_of(Value logit, Value anchor, Input cap, Input log_total) {
 // Whether a kernel holds these rows in whole packs. Then one pass gives their total and gradient.
 bool is_read_once(const Tensor& logits) {
   const Backend* backend = backend_for(logits.device());
-  return backend && logits.size(1) * logits.element_size() % kPackBytes == 0 &&
+  return backend && logits.stride(1) == 1 &&
+         logits.size(1) * logits.element_size() % kPackBytes == 0 &&
          logits.size(1) <= longest_held_row(backend->target(logits.device()));
 }
 

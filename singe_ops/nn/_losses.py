@@ -36,7 +36,7 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
 
 
 class LinearCrossEntropyLoss(torch.nn.Module):
-    """A head and its loss, which never hold all the logits.
+    """A head and its loss, which compute the logits a chunk at a time.
 
     The head is `linear`, as in the module of this name in torch 2.14. Its weight may be tied to an
     embedding's, and calling it gives the logits for inference.

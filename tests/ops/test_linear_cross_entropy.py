@@ -96,7 +96,15 @@ def test_the_error_does_not_grow_with_the_number_of_chunks(device, reduction):
 @pytest.mark.parametrize("upstream", [1.0, 0.37])
 @pytest.mark.parametrize(
     ("tokens", "classes"),
-    [(300, 35_001), (4000, 35_001), (5000, 35_001), (8192, 34_000), (12_500, 34_000)],
+    [
+        (300, 35_001),
+        (2500, 70_000),
+        (4000, 35_001),
+        (4093, 70_000),
+        (5000, 35_001),
+        (8192, 34_000),
+        (12_500, 34_000),
+    ],
 )
 def test_large_heads_in_one_two_and_more_chunks(device, tokens, classes, upstream):
     target = targets((tokens,), classes, device)
@@ -112,12 +120,23 @@ def test_large_heads_in_one_two_and_more_chunks(device, tokens, classes, upstrea
     assert_as_accurate(*both(linear_cross_entropy, target), tensors, upstream, usual_error)
 
 
-@pytest.mark.parametrize(("chunk", "reduction"), [(64, "mean"), (80, "sum"), (56, "none")])
-def test_a_chunk_that_waits_in_the_weights_gradient(backend, device, chunk, reduction):
-    target = targets((110,), 203, device)
+@pytest.mark.parametrize(
+    ("chunk", "reduction", "parameters", "options"),
+    [
+        (64, "mean", 2, {}),
+        (80, "sum", 3, {"label_smoothing": 0.1, "softcap": 5.0}),
+        (56, "none", 3, {}),
+    ],
+)
+@pytest.mark.parametrize("classes", [200, 203])
+def test_a_chunk_that_waits_in_the_weights_gradient(
+    device, chunk, reduction, parameters, options, classes
+):
+    target = targets((110,), classes, device)
     upstream = torch.full(target.shape if reduction == "none" else (), 0.37, device=device)
-    functions = both(in_chunks_of(chunk), target, reduction=reduction)
-    assert_as_accurate(*functions, head((110,), 64, 203, torch.bfloat16, device), upstream)
+    functions = both(in_chunks_of(chunk), target, reduction=reduction, **options)
+    tensors = head((110,), 64, classes, torch.bfloat16, device)[:parameters]
+    assert_as_accurate(*functions, tensors, upstream)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +144,8 @@ def test_a_chunk_that_waits_in_the_weights_gradient(backend, device, chunk, redu
     [
         (torch.bfloat16, 8192, 4096, torch.bfloat16),
         (torch.bfloat16, 8192, 2048, torch.float32),
-        (torch.bfloat16, 8193, 8192, torch.float32),
+        (torch.bfloat16, 16_384, 8192, torch.bfloat16),
+        (torch.bfloat16, 16_385, 8192, torch.float32),
         (torch.float16, 8192, 4096, torch.float32),
     ],
 )
