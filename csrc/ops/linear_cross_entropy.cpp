@@ -297,7 +297,9 @@ Tensor scaled(const Tensor& gradient, const Tensor& factor, const Tensor& upstre
   const DType dtype = dtype_of(type);
   const auto build = [dtype](Builder& builder, Input gradient, Input factor, Input upstream) {
     const Value scale = upstream ? factor * upstream : factor;
-    builder.output(builder.cast(builder.cast(gradient, factor.dtype) * scale, dtype));
+    const Value wide = builder.cast(gradient, factor.dtype);
+    // Ignored targets give zero under any scale. A sum divided by a count of none has infinity.
+    builder.output(builder.cast(where(equal(wide, 0), 0.0, wide * scale), dtype));
   };
   return call_program(formula({gradient, factor, upstream}, build, int(dtype)))[0];
 }

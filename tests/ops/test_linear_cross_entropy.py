@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import pytest
 import torch
@@ -188,11 +189,14 @@ def test_float16_under_a_loss_scale(device, reduction):
 @each_reduction
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("tokens", [0, 5])
-def test_no_tokens_and_no_targets_are_as_in_torch(device, reduction, dtype, tokens):
+@pytest.mark.parametrize("upstream", [1.0, math.inf, math.nan])
+def test_no_tokens_and_no_targets_are_as_in_torch(device, reduction, dtype, tokens, upstream):
     target = torch.full((tokens,), IGNORED, device=device)
     functions = both(linear_cross_entropy, target, reduction=reduction)
     tensors = head((tokens,), 8, 7, dtype, device)
-    assert_close(*(loss_and_gradients(each, tensors) for each in functions), equal_nan=True)
+    upstream = torch.full((tokens,) if reduction == "none" else (), upstream, device=device)
+    results = (loss_and_gradients(each, tensors, upstream) for each in functions)
+    assert_close(*results, equal_nan=True)
 
 
 @on("portable", "cuda")

@@ -113,6 +113,18 @@ def test_the_arguments_of_the_stock_loss(options, keep_logits):
     assert_same_step(patched(stock, keep_logits), stock, labelled() | options, op)
 
 
+@on("portable", "cuda")
+@each_mode
+def test_a_batch_without_labels_gives_zero_gradients(device, keep_logits):
+    """`Trainer` then divides the sum by a count of zero."""
+    stock, inputs = build().train().to(device), labelled(device)
+    inputs["labels"].fill_(-100)
+    inputs["num_items_in_batch"] = torch.tensor(0, device=device)
+    (_, actual), (_, expected) = (step(m, inputs) for m in (patched(stock, keep_logits), stock))
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+    assert not any(gradient.any() for gradient in actual[1].values())
+
+
 @pytest.mark.parametrize("model_type", ["llama", "bloom"])
 def test_a_tuple_lacks_the_logits_too(model_type):
     stock, inputs = build_kind(model_type), labelled() | {"return_dict": False, "use_cache": False}
