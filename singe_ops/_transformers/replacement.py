@@ -98,6 +98,11 @@ class Patched(nn.Module):
     def release(self) -> None:
         """Frees what it keeps between calls."""
 
+    def __prepare_scriptable__(self) -> Any:
+        """TorchScript compiles a module's source, so it gets the stock class back."""
+        restore(self)
+        return getattr(self, "__prepare_scriptable__", lambda: self)()
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # Pickle finds classes by name, and this one has none of its own.
         return _new_instance, type(self).__bases__, self.__getstate__()  # type: ignore[no-untyped-call]

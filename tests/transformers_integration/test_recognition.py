@@ -184,3 +184,12 @@ def test_scripted_traced_and_compiled_parts_are_left():
     expected = model(x)
     assert list(singe_ops.patch(model).replaced) == ["3"]
     assert torch.equal(model(x), expected)
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_patched_model_can_be_scripted():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.RMSNorm(4)), torch.randn(2, 4)
+    expected = model(x)
+    assert list(singe_ops.patch(model).replaced) == ["1", "2"]
+    assert torch.equal(torch.jit.script(model)(x), expected)
+    assert torch.equal(model(x), expected)
