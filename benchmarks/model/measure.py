@@ -18,9 +18,9 @@ from benchmarks.model.rows import Job, Row
 
 # Sixteen layers of bfloat16 rounding part two right answers by a few percent.
 _MAX_RELATIVE_ERROR = 0.1
-_ROUNDS, _FEWEST_STEPS = 5, 2
-# Matmuls run the GPU into its power limit, and its clock takes a while to settle there.
-_SETTLING_SECONDS = 0.25
+_ROUNDS = 4
+# Matmuls run the GPU into its power limit, where its clock swings, so a turn has to be long.
+_WARM_UP_SECONDS, _TIMED_STEPS_PER_WARM_UP_STEP = 0.25, 4
 _PROFILED_KERNELS = 16
 _MAX_KERNEL_NAME = 110
 
@@ -44,12 +44,12 @@ class RowResult:
 
 
 def measure(job: Job, names: Sequence[str], device: str) -> RowResult:
-    """The contenders take turns, so that noise reaches all alike. One that fails drops out."""
+    """The contenders take turns in both orders, so that noise reaches all alike."""
     result = RowResult()
     contenders = _checked(job, names, result)
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
-    for _ in range(_ROUNDS):
-        for name, contender in contenders.items():
+    for index in range(_ROUNDS):
+        for name, contender in list(contenders.items())[:: -1 if index % 2 else 1]:
             if name not in result.failures:
                 with _noting_failure(name, result), contender.active():
                     samples[name].append(_time(job, contender, device == "cuda"))
@@ -92,8 +92,8 @@ def _checked(job: Job, names: Sequence[str], result: RowResult) -> dict[str, Con
 
 
 def _time(job: Job, contender: Contender, on_gpu: bool) -> tuple[float, float]:
-    """Wall ms a step, over as many steps as warmed up, and the peak of allocated GiB."""
-    steps = max(_warm_up(job, contender, on_gpu), _FEWEST_STEPS)
+    """Wall ms a step, and the peak of allocated GiB."""
+    steps = _warm_up(job, contender, on_gpu) * _TIMED_STEPS_PER_WARM_UP_STEP
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     held = 0 if job.counts_inputs or not on_gpu else torch.cuda.memory_allocated()
@@ -109,7 +109,7 @@ def _time(job: Job, contender: Contender, on_gpu: bool) -> tuple[float, float]:
 def _warm_up(job: Job, contender: Contender, on_gpu: bool) -> int:
     """Returns the number of steps that it took."""
     start, steps = time.perf_counter(), 0
-    while steps == 0 or (on_gpu and time.perf_counter() - start < _SETTLING_SECONDS):
+    while steps == 0 or (on_gpu and time.perf_counter() - start < _WARM_UP_SECONDS):
         job.step(contender.call)
         steps += 1
         if on_gpu:
