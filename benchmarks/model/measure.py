@@ -44,15 +44,17 @@ class RowResult:
 
 
 def measure(job: Job, names: Sequence[str], device: str) -> RowResult:
-    """The contenders take turns in both orders, so that noise reaches all alike."""
+    """The contenders take turns in both orders, to share the noise. One that fails drops out."""
     result = RowResult()
     contenders = _checked(job, names, result)
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
-    for index in range(_ROUNDS):
-        for name, contender in list(contenders.items())[:: -1 if index % 2 else 1]:
+    turns = list(contenders.items())
+    for _ in range(_ROUNDS):
+        for name, contender in turns:
             if name not in result.failures:
                 with _noting_failure(name, result), contender.active():
                     samples[name].append(_time(job, contender, device == "cuda"))
+        turns.reverse()
     for name, taken in samples.items():
         if name not in result.failures:
             result.ms[name], result.gib[name] = map(statistics.median, zip(*taken, strict=True))
